@@ -1,0 +1,70 @@
+// The Python face of the CPU kernels. Arrays arrive as addresses: fastproto/kernels/cpp.py checks
+// their layout and keeps them alive, so that this module needs neither libtorch nor NumPy.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "kernels.h"
+#include "sampler.h"
+
+namespace py = pybind11;
+using namespace fastproto;
+
+namespace {
+
+using Address = uintptr_t;
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+template <class T>
+T* at(Address address) {
+  return reinterpret_cast<T*>(address);
+}
+
+// Fastest first.
+std::vector<Kernels> instruction_sets() {
+  std::vector<Kernels> found;
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
+    found.push_back(kAvx512);
+  }
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(kAvx2);
+#endif
+  found.push_back(kBaseline);
+  return found;
+}
+
+Table make_table(Address data, int dtype, int64_t rows, int64_t dim, int64_t stride) {
+  return {at<void>(data), Dtype(dtype), rows, dim, stride};
+}
+
+void sample(Address members, Address starts, Address sizes, int64_t classes, uint64_t key,
+            int64_t first, int64_t episodes, int64_t ways, int64_t shots, int64_t queries,
+            Address support, Address query, int threads) {
+  sample_episodes({at<int64_t>(members), at<int64_t>(starts), at<int64_t>(sizes), classes, key,
+                   first, episodes, ways, shots, queries, at<int64_t>(support), at<int64_t>(query)},
+                  threads);
+}
+
+void score(const Kernels& kernels, const Table& table, Address support, Address query,
+           int64_t episodes, int64_t ways, int64_t queries, std::vector<int64_t> shots,
+           Address correct, Address loss, int threads) {
+  kernels.score_episodes({table, at<int64_t>(support), at<int64_t>(query), episodes, ways, queries,
+                          std::move(shots), at<int32_t>(correct), at<double>(loss)},
+                         threads);
+}
+
+double peak(const Kernels& kernels, const Table& table, int threads) {
+  return kernels.peak_magnitude(table, threads);
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_native, module) {
+  py::class_<Table>(module, "Table").def(py::init(&make_table));
+  py::class_<Kernels>(module, "Kernels")
+      .def_readonly("name", &Kernels::name)
+      .def("score_episodes", score, WithoutGil())
+      .def("peak_magnitude", peak, WithoutGil());
+  module.def("instruction_sets", instruction_sets);
+  module.def("sample_episodes", sample, WithoutGil());
+}

@@ -1,0 +1,38 @@
+// What each instruction set provides, and the jobs that its kernels take.
+#pragma once
+
+// Every library header that the body needs comes in here, ahead of a target's pragma. Included
+// after it, their inline functions would be built for that target and then shared with the others.
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "table.h"
+#include "threads.h"
+
+namespace fastproto {
+
+struct ScoreJob {
+  Table table;
+  const int64_t* support;  // [episodes, ways, max(shots)] row numbers
+  const int64_t* query;    // [episodes, ways, queries]
+  int64_t episodes, ways, queries;
+  std::vector<int64_t> shots;  // ascending
+  int32_t* correct;            // out [shots, episodes]
+  double* loss;                // out [shots, episodes], summed over the queries
+};
+
+struct Kernels {
+  const char* name;
+  void (*score_episodes)(const ScoreJob&, int threads);
+  double (*peak_magnitude)(const Table&, int threads);
+};
+
+extern const Kernels kAvx512, kAvx2, kBaseline;
+
+}  // namespace fastproto

@@ -1,0 +1,78 @@
+// Threads, the work they share, and their scratch memory.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <exception>
+#include <memory>
+#include <mutex>
+#include <new>
+#include <thread>
+#include <vector>
+
+namespace fastproto {
+
+// Hands out 0..count in runs, so that a slow core takes fewer of them.
+class WorkQueue {
+ public:
+  WorkQueue(int64_t count, int threads)
+      : count_(count), run_(std::max<int64_t>(1, count / (threads * int64_t{16}))) {}
+
+  bool take(int64_t& begin, int64_t& end) {
+    begin = next_.fetch_add(run_, std::memory_order_relaxed);
+    end = std::min(begin + run_, count_);
+    return begin < count_;
+  }
+
+ private:
+  const int64_t count_, run_;
+  std::atomic<int64_t> next_{0};
+};
+
+// Calls worker(queue) on each thread, and rethrows what any of them throws.
+template <class Worker>
+void share_work(int64_t count, int threads, Worker worker) {
+  WorkQueue queue(count, threads);
+  if (threads == 1 || count <= 1) return worker(queue);
+  std::exception_ptr failure;
+  std::mutex failure_lock;
+  auto guarded = [&] {
+    try {
+      worker(queue);
+    } catch (...) {
+      std::lock_guard<std::mutex> hold(failure_lock);
+      failure = std::current_exception();
+    }
+  };
+#ifdef _OPENMP
+  // This is torch's own pool. A smaller team would make libgomp end the spare threads.
+#pragma omp parallel num_threads(threads)
+  guarded();
+#else
+  std::vector<std::thread> helpers;
+  for (int64_t i = 1; i < std::min<int64_t>(threads, count); ++i) helpers.emplace_back(guarded);
+  guarded();
+  for (std::thread& helper : helpers) helper.join();
+#endif
+  if (failure) std::rethrow_exception(failure);
+}
+
+// Uninitialised memory on a cache-line boundary.
+template <class T>
+class Buffer {
+ public:
+  explicit Buffer(int64_t count)
+      : data_(static_cast<T*>(::operator new(count * sizeof(T), kAlignment))) {}
+  Buffer(const Buffer&) = delete;
+  Buffer& operator=(const Buffer&) = delete;
+  ~Buffer() { ::operator delete(data_, kAlignment); }
+
+  operator T*() const { return data_; }
+
+ private:
+  static constexpr std::align_val_t kAlignment{64};
+  T* const data_;
+};
+
+}  // namespace fastproto
