@@ -1,0 +1,41 @@
+# csrc/bindings.cpp. Arrays are passed as addresses.
+
+class Table:
+    def __init__(self, data: int, dtype: int, rows: int, dim: int, stride: int, /) -> None: ...
+
+class Kernels:
+    @property
+    def name(self) -> str: ...
+    def peak_magnitude(self, table: Table, threads: int, /) -> float: ...
+    def score_episodes(
+        self,
+        table: Table,
+        support: int,
+        query: int,
+        episodes: int,
+        ways: int,
+        queries: int,
+        shots: tuple[int, ...],
+        correct: int,
+        loss: int,
+        threads: int,
+        /,
+    ) -> None: ...
+
+def instruction_sets() -> list[Kernels]: ...
+def sample_episodes(
+    members: int,
+    starts: int,
+    sizes: int,
+    classes: int,
+    key: int,
+    first: int,
+    episodes: int,
+    ways: int,
+    shots: int,
+    queries: int,
+    support: int,
+    query: int,
+    threads: int,
+    /,
+) -> None: ...

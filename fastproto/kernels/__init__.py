@@ -1,0 +1,45 @@
+"""The only place that chooses a back end."""
+
+import functools
+import os
+from importlib.util import find_spec
+
+import torch
+
+from fastproto.kernels.reference import Backend, ClassTensors, Table
+
+__all__ = ["Backend", "ClassTensors", "Table", "backend_for"]
+
+
+def backend_for(device: torch.device) -> Backend:
+    """Return the kernels for `device`, or those that FASTPROTO_BACKEND names."""
+    return _choose(device.type, os.environ.get("FASTPROTO_BACKEND", ""))
+
+
+@functools.cache
+def _choose(device_type: str, name: str) -> Backend:
+    from fastproto.kernels import cpp
+
+    known = [*cpp.INSTRUCTION_SETS, "triton", "reference"]
+    if name and name not in known:
+        raise ValueError(f"FASTPROTO_BACKEND is {name!r}; this machine has {', '.join(known)}")
+    if name == "reference":
+        return Backend()
+    if device_type == "cuda" and torch.version.hip is None:
+        return _triton()
+    if device_type != "cpu":
+        return Backend()
+    if name == "triton" and os.environ.get("TRITON_INTERPRET") == "1":
+        return _triton()
+    return cpp.CppBackend(name if name in cpp.INSTRUCTION_SETS else known[0])
+
+
+def _triton() -> Backend:
+    if find_spec("triton") is None:
+        raise ImportError(
+            "fastproto's GPU kernels need Triton, which Linux builds of torch for CUDA include. "
+            "Install it, or set FASTPROTO_BACKEND=reference to use the slower plain-torch path."
+        )
+    from fastproto.kernels.gpu import TritonBackend
+
+    return TritonBackend()

@@ -1,0 +1,70 @@
+"""Calls into the C++ kernels of csrc/."""
+
+import torch  # before the extension, which then shares torch's OpenMP runtime
+from torch import Tensor
+
+from fastproto import _native
+from fastproto.kernels.reference import Backend, ClassTensors, Table
+
+INSTRUCTION_SETS = {kernels.name: kernels for kernels in _native.instruction_sets()}
+DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 3}
+
+
+class CppBackend(Backend):
+    def __init__(self, instruction_set: str) -> None:
+        self.name = f"C++ {instruction_set}"
+        self._kernels = INSTRUCTION_SETS[instruction_set]
+
+    def peak_magnitude(self, rows: Tensor) -> float:
+        return self._kernels.peak_magnitude(_describe(rows), torch.get_num_threads())
+
+    def episodes_per_call(self, ways: int, shots: tuple[int, ...], queries: int, dim: int) -> int:
+        rows = ways * (shots[-1] + queries)
+        multiply_adds = (ways * queries * ways * len(shots) + 16 * rows) * (dim + 32)
+        # Each thread gets about a tenth of a second's work, or a megabyte of indices.
+        return torch.get_num_threads() * max(1, min(2**32 // multiply_adds, 2**17 // rows))
+
+    def sample_episodes(
+        self, classes: ClassTensors, key: int, first: int, support: Tensor, query: Tensor
+    ) -> None:
+        episodes, ways, shots = support.shape
+        _native.sample_episodes(
+            0 if classes.members is None else classes.members.data_ptr(),
+            classes.starts.data_ptr(),
+            classes.sizes.data_ptr(),
+            len(classes.sizes),
+            key,
+            first,
+            episodes,
+            ways,
+            shots,
+            query.shape[2],
+            support.data_ptr(),
+            query.data_ptr(),
+            torch.get_num_threads(),
+        )
+
+    def score_episodes(
+        self, table: Table, support: Tensor, query: Tensor, shots: tuple[int, ...]
+    ) -> tuple[Tensor, Tensor]:
+        episodes, ways, queries = query.shape
+        correct = query.new_empty((len(shots), episodes), dtype=torch.int32)
+        loss = torch.empty_like(correct, dtype=torch.float64)
+        self._kernels.score_episodes(
+            _describe(table.rows),
+            support.data_ptr(),
+            query.data_ptr(),
+            episodes,
+            ways,
+            queries,
+            shots,
+            correct.data_ptr(),
+            loss.data_ptr(),
+            torch.get_num_threads(),
+        )
+        return correct, loss
+
+
+def _describe(rows: Tensor) -> _native.Table:
+    count, dim = rows.shape
+    return _native.Table(rows.data_ptr(), DTYPE_CODES[rows.dtype], count, dim, rows.stride(0))

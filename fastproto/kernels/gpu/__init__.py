@@ -1,0 +1,29 @@
+"""The Triton kernels, for NVIDIA GPUs. Each module holds a kernel and its launcher."""
+
+import torch
+from torch import Tensor
+
+from fastproto.kernels.gpu import sample, score
+from fastproto.kernels.reference import Backend, ClassTensors, Table
+
+
+class TritonBackend(Backend):
+    name = "Triton"
+
+    def episodes_per_call(self, ways: int, shots: tuple[int, ...], queries: int, dim: int) -> int:
+        rows = ways * (shots[-1] + queries)
+        multiply_adds = ways * queries * ways * len(shots) * dim
+        # A call ends in a copy to the host, so it is as long as 20 MB of indices allow.
+        return max(1, min(2**42 // multiply_adds, 2_500_000 // rows))
+
+    def sample_episodes(
+        self, classes: ClassTensors, key: int, first: int, support: Tensor, query: Tensor
+    ) -> None:
+        with torch.cuda.device_of(query):
+            sample.sample_episodes(classes, key, first, support, query)
+
+    def score_episodes(
+        self, table: Table, support: Tensor, query: Tensor, shots: tuple[int, ...]
+    ) -> tuple[Tensor, Tensor]:
+        with torch.cuda.device_of(query):
+            return score.score_episodes(table, support, query, shots)

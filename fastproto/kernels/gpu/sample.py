@@ -1,0 +1,103 @@
+"""The episode sampler. `Backend.sample_episodes` is its specification."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastproto.kernels.gpu.tiles import ceil_div
+from fastproto.kernels.reference import ClassTensors
+
+_STREAMS, _SLOTS = 32, 32
+
+
+def sample_episodes(
+    classes: ClassTensors, key: int, first: int, support: Tensor, query: Tensor
+) -> None:
+    episodes, ways, shots = support.shape
+    queries = query.shape[2]
+    grid = (ceil_div(episodes * ways, _STREAMS) * ceil_div(shots + queries, _SLOTS),)
+    _sample[grid](
+        *classes,
+        support,
+        query,
+        key,
+        first,
+        episodes * ways,
+        len(classes.sizes),
+        ways,
+        shots,
+        queries,
+        STREAMS=_STREAMS,
+        SLOTS=_SLOTS,
+    )
+
+
+@triton.jit(do_not_specialize=["key", "first", "streams", "classes", "ways", "shots", "queries"])
+def _sample(
+    members,
+    starts,
+    sizes,
+    support,
+    query,
+    key,
+    first,
+    streams,
+    classes,
+    ways,
+    shots,
+    queries,
+    STREAMS: tl.constexpr,
+    SLOTS: tl.constexpr,
+):
+    # A stream is one way of one episode, and its slots are its queries, then its supports.
+    blocks = tl.cdiv(shots + queries, SLOTS)
+    stream = (tl.program_id(0) // blocks * STREAMS + tl.arange(0, STREAMS))[:, None]
+    first_slot = tl.program_id(0) % blocks * SLOTS
+    slot = tl.broadcast_to((first_slot + tl.arange(0, SLOTS))[None, :], (STREAMS, SLOTS))
+    way = stream % ways
+    episode_key = _random_word(key.to(tl.uint64), first.to(tl.int64) + stream // ways)
+
+    way_slot = tl.broadcast_to(way, (STREAMS, SLOTS))
+    chosen = _shuffle(_random_word(episode_key, way * 0), classes, way_slot, ways)
+    chosen = tl.max(chosen, 1, keep_dims=True)  # every column is the same
+    size = tl.load(sizes + chosen).to(tl.int32)
+    steps = tl.minimum(first_slot + SLOTS, shots + queries)
+    row = tl.load(starts + chosen) + _shuffle(_random_word(episode_key, way + 1), size, slot, steps)
+
+    wanted = (stream < streams) & (slot < shots + queries)
+    if members is not None:
+        row = tl.load(members + row, wanted)
+    stream = stream.to(tl.int64)
+    tl.store(query + stream * queries + slot, row, wanted & (slot < queries))
+    tl.store(support + stream * shots + slot - queries, row, wanted & (slot >= queries))
+
+
+@triton.jit
+def _random_word(key, counter):
+    word = key + (counter.to(tl.uint64) + 1) * 0x9E3779B97F4A7C15
+    word = (word ^ (word >> 30)) * 0xBF58476D1CE4E5B9
+    word = (word ^ (word >> 27)) * 0x94D049BB133111EB
+    return word ^ (word >> 31)
+
+
+@triton.jit
+def _pick(key, size, slot):
+    choices = (size - slot).to(tl.uint64)
+    return slot + ((_random_word(key, slot) >> 32) * choices >> 32).to(tl.int32)
+
+
+@triton.jit
+def _shuffle(key, size, slot, steps):
+    """Return the cards at `slot` [streams, SLOTS] < `steps`; `key` is [streams, 1]."""
+    SLOTS: tl.constexpr = slot.shape[1]
+    card = _pick(key, size, slot)
+    end = steps
+    while end > 0:
+        begin = (end - 1) // SLOTS * SLOTS
+        picks = _pick(key, size, begin + tl.arange(0, SLOTS)[None, :])
+        for back in range(end - begin):
+            step = end - 1 - back
+            pick = tl.gather(picks, tl.zeros_like(slot) + (step - begin), 1)
+            card = tl.where((step < slot) & (card == pick), step, card)
+        end = begin
+    return card

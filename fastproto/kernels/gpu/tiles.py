@@ -1,0 +1,54 @@
+"""What the kernels share: tile sizes, loading centred rows, and products with float32's digits."""
+
+import triton
+import triton.language as tl
+
+
+def ceil_div(count: int, step: int) -> int:
+    # triton.cdiv goes through the constexpr machinery, which costs microseconds a call.
+    return -(-count // step)
+
+
+def tile_size(count: int, smallest: int, largest: int) -> int:
+    """Return the power of two that holds `count`, kept within the given powers of two."""
+    return min(max(1 << (count - 1).bit_length(), smallest), largest)
+
+
+@triton.jit
+def power_of_two(exponent):
+    return ((exponent.to(tl.int64) + 1023) << 52).to(tl.float64, bitcast=True)
+
+
+@triton.jit
+def load_centred(rows, present, centre, channels, dim, scale):
+    """Return (rows - centre) * scale as float32 [rows, channels], with zeros where masked."""
+    wide: tl.constexpr = tl.float64 if centre.dtype.element_ty == tl.float64 else tl.float32
+    inside = present[:, None] & (channels < dim)[None, :]
+    values = tl.load(rows[:, None] + channels[None, :], inside, other=0.0).to(wide)
+    origin = tl.load(centre + channels, channels < dim, other=0.0).to(wide)
+    return tl.where(inside, ((values - origin[None, :]) * scale.to(wide)).to(tl.float32), 0.0)
+
+
+@triton.jit
+def split(values):
+    """Return float16 parts whose sum has 22 of the 24 bits of `values`, which are below 2^15."""
+    high = values.to(tl.float16)
+    return high, (values - high.to(tl.float32)).to(tl.float16)
+
+
+@triton.jit
+def split_product(a_high, a_low, b_high, b_low):
+    """Return a @ b.T from split parts.
+
+    Tensor cores truncate as they accumulate. So the small terms come first, and the caller adds
+    each result to its own total, where the error would otherwise grow with the dimension.
+    """
+    total = tl.dot(a_low, tl.trans(b_high))
+    total = tl.dot(a_high, tl.trans(b_low), total)
+    return tl.dot(a_high, tl.trans(b_high), total)
+
+
+@triton.jit
+def partial_squares(values):
+    """Return sums of four adjacent squares, which stay within a thread until the loop ends."""
+    return tl.sum(tl.reshape(values * values, (values.shape[0], values.shape[1] // 4, 4)), 2)

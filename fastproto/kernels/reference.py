@@ -1,0 +1,109 @@
+"""Every op in plain torch: the kernels' specification, and the path for devices without kernels."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Table(NamedTuple):
+    """Finite floating-point rows [n, D] with adjacent channels, and their largest magnitude."""
+
+    rows: Tensor
+    peak: float
+
+
+class ClassTensors(NamedTuple):
+    """Class c is members[starts[c]:][:sizes[c]]. All are int64; no `members` means 0, 1, 2, ..."""
+
+    members: Tensor | None
+    starts: Tensor
+    sizes: Tensor
+
+
+class Backend:
+    """The reference back end. The others override its ops with kernels."""
+
+    name = "torch reference"
+
+    def peak_magnitude(self, rows: Tensor) -> float:
+        """Return the largest magnitude in `rows`, which is not finite if any element is not."""
+        return torch.linalg.vector_norm(rows, math.inf).item()
+
+    def episodes_per_call(self, ways: int, shots: tuple[int, ...], queries: int, dim: int) -> int:
+        """Return how many episodes to take at a time, to bound memory and the wait for Ctrl-C."""
+        return max(1, 2**24 // (ways * ((shots[-1] + queries) * dim + ways * queries)))
+
+    def sample_episodes(
+        self, classes: ClassTensors, key: int, first: int, support: Tensor, query: Tensor
+    ) -> None:
+        """Fill `support` [episodes, ways, shots] and `query` [episodes, ways, queries] with rows.
+
+        Episode e depends on `key` and `first + e` alone. Its word 0 shuffles the classes, and its
+        word 1 + w the rows of way w. Queries are drawn first, so more shots only add supports.
+        """
+        episodes, ways, queries = query.shape
+        numbers = torch.arange(first, first + episodes, device=query.device)[:, None]
+        keys = _random_word(_random_word(key, numbers), torch.arange(ways + 1, device=query.device))
+        chosen = _shuffle(keys[:, :1], len(classes.sizes), ways)
+        picks = _shuffle(keys[:, 1:, None], classes.sizes[chosen, None], queries + support.shape[2])
+        rows = classes.starts[chosen, None] + picks
+        if classes.members is not None:
+            rows = classes.members[rows]
+        query.copy_(rows[..., :queries])
+        support.copy_(rows[..., queries:])
+
+    def score_episodes(
+        self, table: Table, support: Tensor, query: Tensor, shots: tuple[int, ...]
+    ) -> tuple[Tensor, Tensor]:
+        """Return the correct queries and the summed loss, each [shots, episodes].
+
+        `shots` ascends to the last size of `support`. Indices are contiguous int64, in range.
+        """
+        dtype = torch.float32 if query.device.type == "mps" else torch.float64
+        scale = 2.0 ** -math.frexp(table.peak)[1]
+        supports = table.rows[support].to(dtype) * scale
+        centre = supports[:, :1, :1]
+        sums = (supports - centre).cumsum(2)
+        queries = (table.rows[query].to(dtype) * scale - centre).flatten(1, 2)
+        labels = torch.arange(queries.shape[1], device=query.device) // query.shape[2]
+        correct, loss = [], []
+        for k in shots:
+            # k * query against the sums keeps exact ties exact, which dividing by k would not.
+            lengths = torch.cdist(
+                k * queries, sums[:, :, k - 1], compute_mode="donot_use_mm_for_euclid_dist"
+            )
+            squares = lengths.square()
+            logits = (squares.amin(2, keepdim=True) - squares) / (k * scale) / (k * scale)
+            correct.append((lengths.argmin(2) == labels).sum(1))
+            own = logits.log_softmax(2).gather(2, labels.expand(len(logits), -1)[..., None])
+            loss.append(-own.sum((1, 2)))
+        return torch.stack(correct), torch.stack(loss)
+
+
+def _random_word(key: Tensor | int, counter: Tensor) -> Tensor:
+    """Return output number `counter` of SplitMix64 started at `key`, in wrapping int64."""
+    word = key + (counter + 1) * (0x9E3779B97F4A7C15 - 2**64)
+    word = (word ^ _high_bits(word, 30)) * (0xBF58476D1CE4E5B9 - 2**64)
+    word = (word ^ _high_bits(word, 27)) * (0x94D049BB133111EB - 2**64)
+    return word ^ _high_bits(word, 31)
+
+
+def _high_bits(word: Tensor, shift: int) -> Tensor:
+    return (word >> shift) & (2 ** (64 - shift) - 1)
+
+
+def _shuffle(key: Tensor, size: Tensor | int, count: int) -> Tensor:
+    """Return the first `count` cards [..., count] of a Fisher-Yates shuffle of 0..size - 1.
+
+    Step s swaps place s with place picks[s]. Following a pick back through the earlier swaps
+    finds its card without holding the deck.
+    """
+    slots = torch.arange(count, device=key.device)
+    picks = slots + (_high_bits(_random_word(key, slots), 32) * (size - slots) >> 32)
+    cards = picks.clone()
+    for step in reversed(range(count - 1)):
+        later = cards[..., step + 1 :]
+        later.masked_fill_(later == picks[..., step, None], step)
+    return cards
