@@ -1,0 +1,42 @@
+"""Few-shot evaluation and prototypical networks on fused C++ and Triton kernels."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fastproto.bank import FeatureBank as FeatureBank
+    from fastproto.bank import load as load
+    from fastproto.episodes import Episodes as Episodes
+    from fastproto.evaluation import evaluate as evaluate
+    from fastproto.ranks import spread as spread
+    from fastproto.results import Difference as Difference
+    from fastproto.results import Result as Result
+    from fastproto.sampler import EpisodeSampler as EpisodeSampler
+
+__version__ = "0.1.0"
+
+# Names are imported on first use, so that the command line's help does not wait for torch.
+_MODULE_OF = {
+    "Difference": "results",
+    "EpisodeSampler": "sampler",
+    "Episodes": "episodes",
+    "FeatureBank": "bank",
+    "Result": "results",
+    "evaluate": "evaluation",
+    "load": "bank",
+    "spread": "ranks",
+}
+__all__ = [*_MODULE_OF]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+        return value

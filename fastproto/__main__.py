@@ -1,0 +1,3 @@
+from fastproto.cli import app
+
+app(prog_name="fastproto")

@@ -1,0 +1,203 @@
+"""Labelled features, checked and indexed once."""
+
+import copy
+import os
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastproto.arrays import as_table, as_tensor, join_rows
+from fastproto.checks import first_few, whole_number
+from fastproto.classes import ClassIndex, label_array
+from fastproto.io.npz import BankArrays, read_npz, write_npz
+
+PARTS = ("train", "val", "test")
+
+
+class FeatureBank:
+    """Feature rows with their classes.
+
+    Floating-point rows are read in place, so do not change them while the bank is in use. A bank
+    that was cut down to some classes shares its rows, and their numbers, with the whole.
+
+    Args:
+        features: [classes, rows, D]; [n, D] with `labels`; or {label: [rows, D]}.
+        labels: [n] integers or strings, in any order.
+        split: {label: "train" | "val" | "test"}, for every class.
+    """
+
+    def __init__(
+        self, features: Any, labels: Any = None, *, split: Mapping[Any, str] | None = None
+    ) -> None:
+        rows, self.index = _arrange(features, labels)
+        self.table = as_table(rows)
+        self._parts = None if split is None else _parts_of(self.index, split)
+
+    @property
+    def classes(self) -> np.ndarray:
+        """The classes' labels [C], in order of first appearance."""
+        return self.index.names
+
+    @property
+    def counts(self) -> np.ndarray:
+        """The rows in each class [C]."""
+        return self.index.sizes.copy()
+
+    @property
+    def split(self) -> dict[Any, str] | None:
+        """Each class's part, if the bank records a class split."""
+        if self._parts is None:
+            return None
+        return dict(zip(self.classes.tolist(), self._parts.tolist(), strict=True))
+
+    @property
+    def features(self) -> Tensor:
+        """The rows [n, D] of this bank's classes, in their original order."""
+        rows = self.table.rows
+        return (
+            rows if len(self) == len(rows) else rows[torch.from_numpy(np.sort(self.index.rows()))]
+        )
+
+    @property
+    def labels(self) -> np.ndarray:
+        """The label [n] of each row of `features`."""
+        positions = self.index.class_of_rows(len(self.table.rows))
+        return self.classes[positions[positions >= 0]]
+
+    @property
+    def dim(self) -> int:
+        return self.table.rows.shape[1]
+
+    @property
+    def device(self) -> torch.device:
+        return self.table.rows.device
+
+    def __len__(self) -> int:
+        return int(self.index.sizes.sum())
+
+    def __repr__(self) -> str:
+        kind = f"{str(self.table.rows.dtype).removeprefix('torch.')} on {self.device}"
+        return f"FeatureBank({len(self):,} rows, {len(self.index):,} classes, D={self.dim}, {kind})"
+
+    def to(self, device: str | torch.device) -> Self:
+        """Return this bank with its rows on `device`."""
+        try:
+            target = torch.empty(0, device=device).device
+        except (RuntimeError, AssertionError, ImportError) as error:
+            reason = str(error).partition("\n")[0]
+            raise ValueError(f"device {str(device)!r} cannot be used: {reason}") from None
+        moved = copy.copy(self)
+        moved.table = self.table._replace(rows=self.table.rows.to(target))
+        return moved
+
+    def select(self, split: str) -> Self:
+        """Return the classes of one part of the split: "train", "val", "test" or "all"."""
+        if split == "all":
+            return self
+        if self._parts is None:
+            raise ValueError(f"split={split!r} was asked for, but the bank records no class split")
+        if not isinstance(split, str) or split not in self._parts:
+            choices = [part for part in PARTS if part in self._parts]
+            raise ValueError(f"the bank has no {split!r} classes; split= takes {[*choices, 'all']}")
+        return self._take(self._parts == split)
+
+    def drop_small_classes(self, min_rows: int) -> Self:
+        """Return the classes that have at least `min_rows` rows."""
+        large = self.index.sizes >= whole_number("min_rows", min_rows)
+        if not large.any():
+            raise ValueError(f"no class has {min_rows} rows; the most is {self.index.sizes.max()}")
+        return self._take(large)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write this bank's classes as an .npz file that `load` reads, atomically."""
+        positions = self.index.class_of_rows(len(self.table.rows))
+        rows = self.features.cpu()
+        features = (rows.float() if rows.dtype == torch.bfloat16 else rows).numpy()
+        names = self.classes
+        if names.dtype == object:  # mixed kinds of label, which only a pickle could keep
+            names = np.array([str(name) for name in names])
+        write_npz(path, BankArrays(features, positions[positions >= 0], names, self._parts))
+
+    def _take(self, which: np.ndarray) -> Self:
+        part = copy.copy(self)
+        part.index = self.index.take(which)
+        part._parts = None if self._parts is None else self._parts[which]
+        return part
+
+
+def load(path: str | os.PathLike[str]) -> FeatureBank:
+    """Read a feature bank from an .npz file. No code in the file is run."""
+    arrays = read_npz(path)
+    split = None if arrays.split is None else dict(enumerate(arrays.split.astype(str).tolist()))
+    bank = FeatureBank(arrays.features, arrays.labels, split=split)
+    if arrays.class_names is not None:
+        # Naming the classes after indexing them keeps two that share a name apart.
+        bank.index.names = arrays.class_names[bank.index.names]
+    return bank
+
+
+def as_bank(features: Any, labels: Any = None) -> FeatureBank:
+    """Return a bank from any form of features that the public calls take."""
+    if not isinstance(features, FeatureBank | str | os.PathLike):
+        return FeatureBank(features, labels)
+    if labels is not None:
+        raise ValueError("labels cannot be given with a FeatureBank or a file, which has its own")
+    return features if isinstance(features, FeatureBank) else load(features)
+
+
+def _arrange(features: Any, labels: Any) -> tuple[Tensor, ClassIndex]:
+    if isinstance(features, Mapping):
+        if labels is not None:
+            raise ValueError("labels cannot be given with {label: rows}, which has its own")
+        return _arrange_mapping(features)
+    rows = as_tensor(features, "features")
+    shape = list(rows.shape)
+    if rows.ndim != (3 if labels is None else 2):
+        raise ValueError(
+            "features must have shape [classes, rows, D] without labels, or [n, D] with labels; "
+            f"got shape {shape} {'without' if labels is None else 'with'} labels"
+        )
+    if rows.numel() == 0:
+        raise ValueError(f"features are empty: their shape is {shape}")
+    if labels is None:
+        return rows, ClassIndex.from_sizes(np.arange(shape[0]), np.full(shape[0], shape[1]))
+    index = ClassIndex.from_labels(labels)
+    if index.sizes.sum() != len(rows):
+        raise ValueError(
+            f"features have {len(rows)} rows, but there are {index.sizes.sum()} labels"
+        )
+    return rows, index
+
+
+def _arrange_mapping(features: Mapping[Any, Any]) -> tuple[Tensor, ClassIndex]:
+    if not features:
+        raise ValueError("features are empty: the mapping has no classes")
+    parts = [as_tensor(rows, f"features[{label!r}]") for label, rows in features.items()]
+    for label, part in zip(features, parts, strict=True):
+        if part.ndim != 2 or part.numel() == 0:
+            raise ValueError(
+                f"features[{label!r}] must have shape [rows, D] and not be empty; "
+                f"got shape {list(part.shape)}"
+            )
+        if (part.shape[1], part.device) != (parts[0].shape[1], parts[0].device):
+            raise ValueError(
+                f"features[{label!r}] has width {part.shape[1]} on {part.device}, "
+                f"but the first class has width {parts[0].shape[1]} on {parts[0].device}"
+            )
+    sizes = np.array([len(part) for part in parts])
+    return join_rows(parts), ClassIndex.from_sizes(label_array(list(features)), sizes)
+
+
+def _parts_of(index: ClassIndex, split: Mapping[Any, str]) -> np.ndarray:
+    if not isinstance(split, Mapping):
+        raise TypeError(f"split must map each label to one of {PARTS}, not be {split!r}")
+    names = index.names.tolist()
+    wrong = [f"{name!r}: {split.get(name)!r}" for name in names if split.get(name) not in PARTS]
+    if wrong:
+        raise ValueError(
+            f"split must put each class in one of {PARTS}; it has {first_few(wrong, len(wrong))}"
+        )
+    return np.array([split[name] for name in names])

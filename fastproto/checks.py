@@ -1,0 +1,53 @@
+"""Checks of arguments that several calls share."""
+
+import operator
+from collections.abc import Iterable, Sized
+from itertools import islice
+from typing import Any
+
+
+def whole_number(name: str, value: Any, least: int = 1) -> int:
+    """Return `value` as an int, or raise an error that names the argument."""
+    try:
+        if isinstance(value, bool):
+            raise TypeError
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {value!r}") from None
+    if number < least:
+        raise ValueError(f"{name} must be at least {least}, not {number}")
+    return number
+
+
+def shot_counts(shots: Any) -> tuple[int, ...]:
+    """Return one shot count, or several different ones, as a tuple in the order given."""
+    if not isinstance(shots, Iterable) or isinstance(shots, str) or getattr(shots, "ndim", 1) == 0:
+        return (whole_number("shots", shots),)
+    if isinstance(shots, Sized):
+        require_memory(40 * len(shots), f"a list of {len(shots):,} shots", "ask for fewer")
+    counts = tuple(whole_number("shots", k) for k in shots)
+    if not counts:
+        raise ValueError("shots is empty")
+    if len(set(counts)) < len(counts):
+        raise ValueError(f"shots lists a count twice: {counts}")
+    return counts
+
+
+def require_memory(size: int, what: str, advice: str) -> None:
+    """Refuse an allocation that the machine cannot hold, before the system kills the process."""
+    if size < 2**26:  # asking takes longer than a small call does
+        return
+    import psutil
+
+    available = psutil.virtual_memory().available
+    if size > available:
+        raise ValueError(
+            f"{what} would take {size / 1e9:,.1f} GB of memory, "
+            f"and {available / 1e9:,.1f} GB is available; {advice}"
+        )
+
+
+def first_few(items: Iterable[Any], count: int) -> str:
+    """List the first of `count` items, for an error message."""
+    shown = ", ".join(map(str, islice(items, 8)))
+    return shown if count <= 8 else f"{shown} and {count - 8:,} more"
