@@ -1,0 +1,52 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from fastproto.kernels.cpp import INSTRUCTION_SETS
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a CUDA device, and is skipped without one")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(params=[*INSTRUCTION_SETS, "triton", "reference"])
+def device(request, monkeypatch):
+    """Each back end in turn, as the device to give it. Without a GPU, Triton is interpreted."""
+    if request.param == "triton":
+        pytest.importorskip("triton")
+    monkeypatch.setenv("FASTPROTO_BACKEND", request.param)
+    return torch.device("cuda" if request.param == "triton" and HAS_GPU else "cpu")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def hardware(request):
+    """Each real device, with its own kernels, for work too large for the interpreter."""
+    return torch.device(request.param)
+
+
+@pytest.fixture
+def threads():
+    """Sets torch's thread count for one test."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """The folder of real banks and images, which is not part of the project."""
+    folder = Path(os.environ.get("FASTPROTO_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("set FASTPROTO_DATA to a folder of real data")
+    return folder
