@@ -64,7 +64,9 @@ class Backend:
         dtype = torch.float32 if query.device.type == "mps" else torch.float64
         scale = 2.0 ** -math.frexp(table.peak)[1]
         supports = table.rows[support].to(dtype) * scale
-        centre = supports[:, :1, :1]
+        # Sums in float32 would lose the digits under a shared offset; a median shuns outliers.
+        narrow = dtype == torch.float32
+        centre = supports.flatten(1, 2).median(1).values[:, None, None] if narrow else 0.0
         sums = (supports - centre).cumsum(2)
         queries = (table.rows[query].to(dtype) * scale - centre).flatten(1, 2)
         labels = torch.arange(queries.shape[1], device=query.device) // query.shape[2]

@@ -65,6 +65,7 @@ def _average(
         for start in range(summed, k, SLOTS):
             slot = start + tl.arange(0, SLOTS)
             rows = table + tl.load(support + stream * supports + slot, slot < k, 0) * stride
-            total += tl.sum(load_centred(rows, slot < k, centre, channels, dim, scale), 0)
+            centred = load_centred(rows, slot < k, centre, channels, dim, scale)
+            total += tl.sum(tl.where((slot < k)[:, None], centred, 0.0), 0)
         tl.store(prototypes + (stream * shots + shot) * dim + channels, total / k, channels < dim)
         summed = k

@@ -4,10 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastproto.kernels.gpu.tiles import ceil_div
+from fastproto.kernels.gpu.tiles import ceil_div, load_rows
 
 GROUP = tl.constexpr(8)  # adjacent queries that are rescored together
-_CELLS = 8
+_CELLS = 32
 
 
 def rescore(
@@ -40,6 +40,7 @@ def rescore(
         tile_rows,
         CELLS=_CELLS,
         DEPTH=256,
+        num_warps=8,
     )
 
 
@@ -100,14 +101,14 @@ def _score_exactly(
     for way in range(ways):
         distance = tl.zeros((GROUP,), tl.float64)
         for start in range(0, dim, DEPTH):
-            channels = (start + tl.arange(0, DEPTH))[None, :]
+            channels = start + tl.arange(0, DEPTH)
             sums = tl.zeros((GROUP, DEPTH), tl.float64)
             for first in range(0, k, GROUP):
-                slot = (first + tl.arange(0, GROUP))[:, None]
+                slot = first + tl.arange(0, GROUP)
                 rows = table + tl.load(support + way * supports + slot, slot < k, 0) * stride
-                sums += _load_wide(rows + channels, (slot < k) & (channels < dim))
+                sums += load_rows(rows, slot < k, channels, dim, tl.float64)
             # k * query against the sums keeps exact ties exact, which dividing by k would not.
-            scaled = wide_k * _load_wide(query_rows[:, None] + channels, channels < dim)
+            scaled = wide_k * load_rows(query_rows, label < ways, channels, dim, tl.float64)
             difference = scaled - tl.sum(sums, 0)[None, :]
             distance += tl.sum(difference * difference, 1)
         distance /= wide_k * wide_k
@@ -117,11 +118,3 @@ def _score_exactly(
         mass = mass * tl.exp(nearest - best) + tl.exp(nearest - distance)
         best = nearest
     return is_right, own - best + tl.log(mass)
-
-
-@triton.jit
-def _load_wide(pointers, mask):
-    values = tl.load(pointers, mask, other=0.0)
-    if values.dtype != tl.float64:
-        values = values.to(tl.float32)
-    return values.to(tl.float64)

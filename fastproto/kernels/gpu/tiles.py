@@ -20,13 +20,23 @@ def power_of_two(exponent):
 
 
 @triton.jit
-def load_centred(rows, present, centre, channels, dim, scale):
-    """Return (rows - centre) * scale as float32 [rows, channels], with zeros where masked."""
-    wide: tl.constexpr = tl.float64 if centre.dtype.element_ty == tl.float64 else tl.float32
+def load_rows(rows, present, channels, dim, dtype: tl.constexpr):
+    """Return [rows, channels] from a pointer to each row, with zeros for what is not there."""
     inside = present[:, None] & (channels < dim)[None, :]
-    values = tl.load(rows[:, None] + channels[None, :], inside, other=0.0).to(wide)
-    origin = tl.load(centre + channels, channels < dim, other=0.0).to(wide)
-    return tl.where(inside, ((values - origin[None, :]) * scale.to(wide)).to(tl.float32), 0.0)
+    values = tl.load(rows[:, None] + channels[None, :], inside, other=0.0)
+    if values.dtype != tl.float64:
+        values = values.to(tl.float32)
+    return values.to(dtype)
+
+
+@triton.jit
+def load_centred(rows, present, centre, channels, dim, scale):
+    """Return (rows - centre) * scale as float32 [rows, channels]. Absent rows read as zeros."""
+    wide: tl.constexpr = tl.float64 if centre.dtype.element_ty == tl.float64 else tl.float32
+    origin = tl.load(centre + channels, channels < dim, other=0.0).to(wide) * scale.to(wide)
+    # The scale is a power of two, so this is one multiply-add with one rounding.
+    values = load_rows(rows, present, channels, dim, wide) * scale.to(wide) - origin[None, :]
+    return values.to(tl.float32)
 
 
 @triton.jit
@@ -37,12 +47,14 @@ def split(values):
 
 
 @triton.jit
-def split_product(a_high, a_low, b_high, b_low):
-    """Return a @ b.T from split parts.
+def split_product(a, b):
+    """Return a @ b.T from the parts that `split` gave.
 
     Tensor cores truncate as they accumulate. So the small terms come first, and the caller adds
     each result to its own total, where the error would otherwise grow with the dimension.
     """
+    a_high, a_low = a
+    b_high, b_low = b
     total = tl.dot(a_low, tl.trans(b_high))
     total = tl.dot(a_high, tl.trans(b_low), total)
     return tl.dot(a_high, tl.trans(b_high), total)

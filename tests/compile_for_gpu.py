@@ -1,0 +1,66 @@
+"""Compile every Triton kernel as its launcher would, with no GPU, and print its resources as JSON.
+
+Run it without TRITON_INTERPRET: `python tests/compile_for_gpu.py 90`.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import JITFunction, create_function_from_signature
+
+from fastproto.kernels import ClassTensors, Table
+from fastproto.kernels.gpu import TritonBackend
+
+TARGET = GPUTarget("cuda", int(sys.argv[1]), 32)
+compiled = {}
+
+
+def compile_instead_of_launching(kernel, *args, grid, warmup, **options):
+    backend = make_backend(TARGET)
+    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+    bound, specialisation, extra = bind(*args, **options)
+    parsed, signature, constants, attributes = kernel._pack_args(
+        backend, options, bound, specialisation, extra
+    )
+    source = ASTSource(kernel, signature, constants, attributes)
+    binary = triton.compile(source, target=TARGET, options=parsed.__dict__)
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(binary.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    compiled[binary.hash] = {
+        "kernel": f"{binary.name} {next(iter(signature.values()))} {options}",
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "shared": binary.metadata.shared,
+        "tensor_cores": "mma" in binary.asm["ptx"],
+    }
+
+
+def launch_episodes(backend):
+    for ways, shots, queries, dim, dtype in [
+        (5, tuple(range(1, 11)), 15, 640, torch.float32),
+        (20, (1, 2, 3, 4, 5), 5, 64, torch.float16),
+        (50, (1, 5, 20), 10, 768, torch.float32),
+        (3, (37,), 15, 333, torch.bfloat16),
+        (2, (1,), 1, 1, torch.float64),
+        (30, (1, 2), 5, 333, torch.float32),
+    ]:
+        support, query = (torch.zeros(2, ways, n, dtype=torch.int64) for n in (shots[-1], queries))
+        sizes = torch.zeros(ways, dtype=torch.int64)
+        classes = ClassTensors(sizes if dim % 2 else None, sizes, sizes)
+        backend.sample_episodes(classes, 2**62, 0, support, query)
+        backend.score_episodes(Table(torch.zeros(9, dim, dtype=dtype), 1.0), support, query, shots)
+
+
+JITFunction.run = compile_instead_of_launching
+launch_episodes(TritonBackend())
+print(json.dumps(list(compiled.values()), indent=1))
