@@ -17,7 +17,14 @@ setup(
             sorted(glob("csrc/**/*.cpp", recursive=True)),
             depends=sorted(glob("csrc/**/*.h", recursive=True)),
             cxx_std=17,
-            extra_compile_args=["-O3", "-ffp-contract=fast", "-fopenmp-simd", *OPENMP],
+            extra_compile_args=[
+                "-O3",
+                "-ffp-contract=fast",
+                "-fno-math-errno",
+                "-fno-trapping-math",
+                "-fopenmp-simd",
+                *OPENMP,
+            ],
             extra_link_args=OPENMP,
         )
     ]

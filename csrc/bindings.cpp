@@ -53,6 +53,39 @@ void score(const Kernels& kernels, const Table& table, Address support, Address 
                          threads);
 }
 
+// Address, rows an episode, elements between episodes and between rows, and the labels' address.
+using RowsArgument = std::array<int64_t, 5>;
+
+Batch make_batch(int dtype, int64_t episodes, int64_t dim, RowsArgument support, RowsArgument query,
+                 int64_t ways, int mode, int metric, double temperature, Address saved,
+                 std::array<int64_t, 7> layout) {
+  auto rows = [&](RowsArgument given) {
+    return LabelledRows{make_table(given[0], dtype, given[1], dim, given[3]), given[2],
+                        at<int64_t>(given[4])};
+  };
+  return {rows(support),
+          rows(query),
+          episodes,
+          ways,
+          Mode(mode),
+          Metric(metric),
+          temperature,
+          at<void>(saved),
+          {layout[0], layout[1], layout[2], layout[3], layout[4], layout[5], layout[6]}};
+}
+
+void forward(const Kernels& kernels, const Batch& batch, Address output, Address accuracy,
+             int threads) {
+  kernels.forward(batch, at<void>(output), at<void>(accuracy), threads);
+}
+
+void backward(const Kernels& kernels, const Batch& batch, Address output, Address support,
+              Address query, Address temperature, int threads) {
+  kernels.backward(batch,
+                   {at<void>(output), at<void>(support), at<void>(query), at<void>(temperature)},
+                   threads);
+}
+
 double peak(const Kernels& kernels, const Table& table, int threads) {
   return kernels.peak_magnitude(table, threads);
 }
@@ -61,9 +94,12 @@ double peak(const Kernels& kernels, const Table& table, int threads) {
 
 PYBIND11_MODULE(_native, module) {
   py::class_<Table>(module, "Table").def(py::init(&make_table));
+  py::class_<Batch>(module, "Batch").def(py::init(&make_batch));
   py::class_<Kernels>(module, "Kernels")
       .def_readonly("name", &Kernels::name)
       .def("score_episodes", score, WithoutGil())
+      .def("forward", forward, WithoutGil())
+      .def("backward", backward, WithoutGil())
       .def("peak_magnitude", peak, WithoutGil());
   module.def("instruction_sets", instruction_sets);
   module.def("sample_episodes", sample, WithoutGil());

@@ -12,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#include "batch.h"
 #include "table.h"
 #include "threads.h"
 
@@ -30,6 +31,8 @@ struct ScoreJob {
 struct Kernels {
   const char* name;
   void (*score_episodes)(const ScoreJob&, int threads);
+  void (*forward)(const Batch&, void* output, void* accuracy, int threads);
+  void (*backward)(const Batch&, const Gradients&, int threads);
   double (*peak_magnitude)(const Table&, int threads);
 };
 

@@ -4,10 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fastproto import compat as compat
+    from fastproto import nn as nn
     from fastproto.bank import FeatureBank as FeatureBank
     from fastproto.bank import load as load
     from fastproto.episodes import Episodes as Episodes
     from fastproto.evaluation import evaluate as evaluate
+    from fastproto.functional import prototypes as prototypes
+    from fastproto.functional import prototypical_logits as prototypical_logits
+    from fastproto.functional import prototypical_loss as prototypical_loss
     from fastproto.ranks import spread as spread
     from fastproto.results import Difference as Difference
     from fastproto.results import Result as Result
@@ -24,9 +29,13 @@ _MODULE_OF = {
     "Result": "results",
     "evaluate": "evaluation",
     "load": "bank",
+    "prototypes": "functional",
+    "prototypical_logits": "functional",
+    "prototypical_loss": "functional",
     "spread": "ranks",
 }
-__all__ = [*_MODULE_OF]
+_SUBMODULES = ["compat", "nn"]
+__all__ = [*_MODULE_OF, *_SUBMODULES]
 
 
 def __dir__() -> list[str]:
@@ -36,6 +45,8 @@ def __dir__() -> list[str]:
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name in _SUBMODULES:
+            return import_module(f"{__name__}.{name}")
         if name not in _MODULE_OF:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         value = globals()[name] = getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)

@@ -16,6 +16,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from fastproto.kernels import ClassTensors, Table
+from fastproto.kernels import batch as op
 from fastproto.kernels.gpu import TritonBackend
 
 TARGET = GPUTarget("cuda", int(sys.argv[1]), 32)
@@ -41,6 +42,7 @@ def compile_instead_of_launching(kernel, *args, grid, warmup, **options):
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
         "shared": binary.metadata.shared,
+        "asserts": "__assertfail" in binary.asm["ptx"],
         "tensor_cores": "mma" in binary.asm["ptx"],
     }
 
@@ -61,6 +63,27 @@ def launch_episodes(backend):
         backend.score_episodes(Table(torch.zeros(9, dim, dtype=dtype), 1.0), support, query, shots)
 
 
+def launch_losses(backend):
+    for mode, metric, ways, dim, dtype, learned in [
+        (op.MEAN, op.SQEUCLIDEAN, 20, 1600, torch.float32, False),
+        (op.LOSSES, op.EUCLIDEAN, 5, 33, torch.bfloat16, True),
+        (op.LOGITS, op.COSINE, 60, 64, torch.float16, True),
+        (op.SUM, op.SQEUCLIDEAN, 2, 1, torch.float64, False),
+        (op.PROTOTYPES, op.SQEUCLIDEAN, 5, 640, torch.float16, False),
+    ]:
+        rows, labels = torch.zeros(64, 150, dim, dtype=dtype), torch.zeros(64, 150).long()
+        query, asked = (
+            (None if mode == op.PROTOTYPES else rows),
+            (labels if mode > op.LOGITS else None),
+        )
+        temperature = torch.ones(()) if learned else None
+        batch = op.Batch(rows, query, temperature, labels, asked, ways, mode, metric, 1.0)
+        saved, output = torch.zeros(1, dtype=batch.real_dtype), batch.new_output()
+        backend.forward(batch, saved, output, None if asked is None else saved)
+        backend.backward(batch, saved, output, [rows, query, temperature])
+
+
 JITFunction.run = compile_instead_of_launching
 launch_episodes(TritonBackend())
+launch_losses(TritonBackend())
 print(json.dumps(list(compiled.values()), indent=1))

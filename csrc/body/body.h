@@ -8,6 +8,11 @@
 #include "peak.h"
 #include "rescore.h"
 #include "score.h"
+#include "means.h"
+#include "forward.h"
+#include "backward.h"
 // clang-format on
 
-constexpr Kernels kernels_named(const char* name) { return {name, score_episodes, peak_magnitude}; }
+constexpr Kernels kernels_named(const char* name) {
+  return {name, score_episodes, forward, backward, peak_magnitude};
+}

@@ -19,7 +19,6 @@ inline double from_bits(BitsOf<T> bits) {
   if constexpr (std::is_floating_point_v<T>) {
     return load<T>(&bits);
   } else {
-    if (std::is_same_v<T, Half> && bits >= 0x7C00) return kInfinity;
     const T padded[kLanes] = {load<T>(&bits)};
     return widen(padded)[0];
   }

@@ -51,7 +51,7 @@ FASTPROTO_INLINE Floats fold_quads(const Floats (&sums)[4]) {
 // Writes vectors begin..end of kLanes centred rows as a panel [quads along the row, 4], and
 // returns their squared lengths over those channels.
 template <class T>
-FASTPROTO_OUTLINE Floats pack_panel(const T* const* rows, const Centre<T>* centre, int64_t dim,
+FASTPROTO_OUTLINE Floats pack_panel(const T* const* rows, const Real<T>* centre, int64_t dim,
                                     int64_t begin, int64_t end, Floats* panel) {
   Floats squares[4] = {};
   for_each_vector(dim, begin, end, [&](int64_t number, auto reader) __attribute__((always_inline)) {
@@ -77,29 +77,30 @@ FASTPROTO_OUTLINE Floats pack_panel(const T* const* rows, const Centre<T>* centr
 
 // Rows that will be needed soon. The product walks along them in step with its own channels, which
 // spreads the memory traffic evenly under the multiply-adds.
+template <class T>
 struct Lookahead {
-  const void* const* rows;
-  int64_t count;
-  int64_t offset, step;  // bytes into each row, and bytes a vector
+  const T* const* rows;
+  int64_t count, channel;
 };
 
 // A prefetch that misses the TLB holds up the multiply-adds behind it. Asking for all the pages of
 // the upcoming rows at once lets their page walks overlap.
-FASTPROTO_INLINE void touch_pages(const void* const* rows, int64_t count, int64_t row_bytes) {
+template <class T>
+FASTPROTO_INLINE void touch_pages(const T* const* rows, int64_t count, int64_t dim) {
   for (int64_t i = 0; i < count; ++i) {
-    const char* row = static_cast<const char*>(rows[i]);
-    for (int64_t offset = 0; offset < row_bytes; offset += 4096) __builtin_prefetch(row + offset);
-    __builtin_prefetch(row + row_bytes - 1);
+    for (int64_t at = 0; at < dim; at += 4096 / sizeof(T)) __builtin_prefetch(rows[i] + at);
+    __builtin_prefetch(rows[i] + dim - 1);
   }
 }
 
 // Deals a list of upcoming rows out to tiles, `share` rows each.
+template <class T>
 struct Prefetcher {
-  Lookahead left;
+  Lookahead<T> left;
   int64_t share;
 
-  FASTPROTO_INLINE Lookahead next() {
-    const Lookahead taken{left.rows, std::min(share, left.count), left.offset, left.step};
+  FASTPROTO_INLINE Lookahead<T> next() {
+    const Lookahead<T> taken{left.rows, std::min(share, left.count), left.channel};
     left.rows += taken.count;
     left.count -= taken.count;
     return taken;
@@ -107,15 +108,14 @@ struct Prefetcher {
 };
 
 // totals[c] += panel . prototype c, over `depth` vectors. Prototypes are `stride` vectors apart.
-template <int kWidth>
+template <int kWidth, class T>
 FASTPROTO_INLINE void multiply_tile(const Floats* panel, const Floats* tile, int64_t stride,
-                                    int64_t depth, Lookahead ahead, Floats* totals) {
+                                    int64_t depth, Lookahead<T> ahead, Floats* totals) {
   Floats sums[kWidth][4] = {};
   const Floats* end = tile + depth;
   do {
-    for (int64_t i = 0; i < ahead.count; ++i)
-      __builtin_prefetch(static_cast<const char*>(ahead.rows[i]) + ahead.offset);
-    ahead.offset += ahead.step;
+    for (int64_t i = 0; i < ahead.count; ++i) __builtin_prefetch(ahead.rows[i] + ahead.channel);
+    ahead.channel += kLanes;
     FASTPROTO_UNROLL
     for (int quad = 0; quad < kQuads; ++quad, panel += 4) {
       Floats repeated[kWidth];
@@ -136,9 +136,9 @@ FASTPROTO_INLINE void multiply_tile(const Floats* panel, const Floats* tile, int
 }
 
 // totals[c] += panel . prototype c for `count` prototypes: whole tiles, then narrower ones.
-template <int kWidth = kTileWidth>
+template <int kWidth = kTileWidth, class T>
 FASTPROTO_OUTLINE void multiply_panel(const Floats* panel, const Floats* prototypes, int64_t count,
-                                      int64_t stride, int64_t depth, Prefetcher& prefetcher,
+                                      int64_t stride, int64_t depth, Prefetcher<T>& prefetcher,
                                       Floats* totals) {
   // A tile of one has too few accumulators to hide their latency, so none is left over.
   while (count >= kWidth && (kWidth < 3 || count != kWidth + 1)) {
@@ -150,3 +150,62 @@ FASTPROTO_OUTLINE void multiply_panel(const Floats* panel, const Floats* prototy
       multiply_panel<kWidth - 1>(panel, prototypes, count, stride, depth, prefetcher, totals);
   }
 }
+
+// The products of a group of query rows with every prototype, blocked for the caches.
+template <class T>
+class GroupProduct {
+ public:
+  GroupProduct(int64_t dim, int64_t columns)
+      : dim_(dim),
+        columns_(columns),
+        vectors_(ceil_div(dim, kLanes)),
+        depth_(ceil_div(vectors_, ceil_div(vectors_, kMaxDepth))),
+        group_(rows_in_group(dim, columns) / kLanes),
+        panels_(group_ * depth_ * kLanes),
+        products_(group_ * columns) {}
+
+  // Prototypes that outgrow the second-level cache are taken in runs, each of which serves several
+  // panels before the next is fetched.
+  static int64_t rows_in_group(int64_t dim, int64_t columns) {
+    return (columns * dim * int64_t{sizeof(float)} > kCachedBytes ? kMaxPanels : 1) * kLanes;
+  }
+
+  // `rows` holds whole panels, and prototypes are `stride` vectors apart. The `ahead` rows at
+  // `upcoming` are prefetched meanwhile.
+  void multiply(const T* const* rows, int64_t panels, const Real<T>* centre,
+                const Floats* prototypes, int64_t stride, const T* const* upcoming, int64_t ahead) {
+    const int64_t run =
+        group_ == 1 ? columns_ : round_up(kRunBytes / (depth_ * sizeof(Floats)), kTileWidth);
+    const int64_t share = ceil_div(ahead, panels * ceil_div(columns_, kTileWidth));
+    touch_pages(upcoming, ahead, dim_);
+    std::fill_n(&products_[0], panels * columns_, Floats{});
+    std::fill_n(lengths_, panels, Floats{});
+    for (int64_t begin = 0; begin < vectors_; begin += depth_) {
+      const int64_t depth = std::min(depth_, vectors_ - begin);
+      for (int64_t panel = 0; panel < panels; ++panel) {
+        lengths_[panel] += pack_panel(rows + panel * kLanes, centre, dim_, begin, begin + depth,
+                                      panels_ + panel * depth * kLanes);
+      }
+      Prefetcher<T> prefetcher{{upcoming, ahead, begin * kLanes}, share};
+      for (int64_t column = 0; column < columns_; column += run) {
+        for (int64_t panel = 0; panel < panels; ++panel) {
+          multiply_panel(panels_ + panel * depth * kLanes, prototypes + column * stride + begin,
+                         std::min(run, columns_ - column), stride, depth, prefetcher,
+                         products(panel) + column);
+        }
+      }
+    }
+  }
+
+  Floats* products(int64_t panel) const { return products_ + panel * columns_; }
+  Floats lengths(int64_t panel) const { return lengths_[panel]; }  // of the centred rows, squared
+
+ private:
+  static constexpr int64_t kCachedBytes = 512 * 1024, kRunBytes = 64 * 1024, kMaxPanels = 8;
+
+  const int64_t dim_, columns_;
+  const int64_t vectors_, depth_;  // in a row, and in one pass
+  const int64_t group_;            // panels
+  Buffer<Floats> panels_, products_;
+  Floats lengths_[kMaxPanels];
+};

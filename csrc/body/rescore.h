@@ -4,7 +4,7 @@ template <class T>
 class Rescorer {
  public:
   explicit Rescorer(const ScoreJob& job)
-      : job_(job), width_(round_up(job.table.dim, kLanes)), doubtful_(job.shots.size()) {}
+      : job_(job), width_(job.table.dim), doubtful_(job.shots.size()) {}
 
   void defer(int64_t shot, int64_t query) { doubtful_[shot].push_back(query); }
 

@@ -1,4 +1,4 @@
-// Reading rows of any element type as centred float32 vectors.
+// Reading and writing rows of any element type.
 
 FASTPROTO_INLINE Floats widen(const float* from) { return load<Floats>(from); }
 FASTPROTO_INLINE Floats widen(const Half* from) { return load_halves(from); }
@@ -6,16 +6,16 @@ FASTPROTO_INLINE Floats widen(const BFloat* from) {
   return Floats(__builtin_convertvector(load<Vector<uint16_t>>(from), Vector<uint32_t>) << 16);
 }
 
-// The type of the point that rows of T are centred on.
+// The type in which rows of T are centred and summed.
 template <class T>
-using Centre = std::conditional_t<std::is_same_v<T, double>, double, float>;
+using Real = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
 // The kLanes channels of a row from `channel` on.
 struct WholeVector {
   int64_t channel;
 
   template <class T>
-  FASTPROTO_INLINE Floats centred(const T* row, const Centre<T>* centre) const {
+  FASTPROTO_INLINE Floats centred(const T* row, const Real<T>* centre) const {
     return widen(row + channel) - widen(centre + channel);
   }
   // Subtracting before narrowing keeps the digits that lie under a shared offset.
@@ -27,19 +27,18 @@ struct WholeVector {
   }
 };
 
-// The channels past a row's last whole vector, and zeros. Distances do not depend on the order of
-// channels, so this reads the vector that ends with the row and blanks the lanes already seen.
+// The channels past a row's last whole vector, then zeros.
 struct LastVector {
   int64_t dim;
 
   template <class T>
-  FASTPROTO_INLINE Floats centred(const T* row, const Centre<T>* centre) const {
-    if (dim > kLanes) {
-      const Ints unseen = lane_numbers() >= int32_t(kLanes - dim % kLanes);
-      return unseen ? WholeVector{dim - kLanes}.centred(row, centre) : Floats{};
+  FASTPROTO_INLINE Floats centred(const T* row, const Real<T>* centre) const {
+    if (dim > kLanes) {  // read the vector that ends with the row, and shift it down
+      const Floats pair[2] = {WholeVector{dim - kLanes}.centred(row, centre)};
+      return load<Floats>(reinterpret_cast<const float*>(pair) + kLanes - dim % kLanes);
     }
     T short_row[kLanes] = {};
-    Centre<T> short_centre[kLanes] = {};
+    Real<T> short_centre[kLanes] = {};
     FASTPROTO_UNROLL
     for (int lane = 0; lane < kLanes; ++lane) {
       if (lane < dim) short_row[lane] = row[lane], short_centre[lane] = centre[lane];
@@ -57,23 +56,62 @@ FASTPROTO_INLINE void for_each_vector(int64_t dim, int64_t begin, int64_t end, V
   if (whole < end) visit(whole, LastVector{dim});
 }
 
-// sums[channel] += row[channel] in float64; `sums` is padded to whole vectors.
+// `count` channels as Real<T>: the row itself, or a copy in `scratch`, which holds whole vectors.
+template <class T>
+FASTPROTO_INLINE const Real<T>* read_row(const T* row, int64_t count, Real<T>* scratch) {
+  if constexpr (std::is_same_v<T, Real<T>>) {
+    return row;
+  } else {
+    const int64_t whole = count - count % kLanes;
+    for (int64_t at = 0; at < whole; at += kLanes) store(scratch + at, widen(row + at));
+    if (whole < count) {
+      T rest[kLanes] = {};
+      std::copy(row + whole, row + count, rest);
+      store(scratch + whole, widen(rest));
+    }
+    return scratch;
+  }
+}
+
+// Both round to nearest even, and keep infinities and NaNs, which a gradient scaler looks for.
+FASTPROTO_INLINE Ints narrow_bits(Floats x, BFloat) {
+  const Ints bits = x == x ? Ints(x) : Ints{} + 0x7FC00000;
+  return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+FASTPROTO_INLINE Ints narrow_bits(Floats x, Half) {
+  const Floats size = min(abs(x), splat(65536));
+  const Ints normal = (Ints(size) - ((127 - 15) << 23) + 0xFFF + (Ints(size) >> 13 & 1)) >> 13;
+  const Ints subnormal = Ints(size + 0.5f) - Ints(splat(0.5f));  // the sum's ulp is 2^-24
+  const Ints bits = x == x ? (size < 0x1p-14f ? subnormal : normal) : Ints{} + 0x7E00;
+  return bits | (Ints(x) >> 16 & 0x8000);
+}
+
+// Writes `count` channels as T. `values` holds whole vectors.
+template <class T>
+FASTPROTO_INLINE void write_row(const Real<T>* values, int64_t count, T* row) {
+  if constexpr (std::is_same_v<T, Real<T>>) {
+    std::copy_n(values, count, row);
+  } else {
+    for (int64_t at = 0; at < count; at += kLanes) {
+      const auto bits =
+          __builtin_convertvector(narrow_bits(widen(values + at), T{}), Vector<uint16_t>);
+      if (at + kLanes <= count) {
+        store(row + at, bits);
+      } else {
+        std::memcpy(row + at, &bits, (count - at) * sizeof(T));
+      }
+    }
+  }
+}
+
+// sums += row, in float64.
 template <class T>
 inline void add_exactly(const T* row, int64_t dim, double* sums) {
-  if constexpr (std::is_floating_point_v<T>) {
-    for (int64_t channel = 0; channel < dim; ++channel) sums[channel] += row[channel];
-  } else {
-    auto add = [](const T* from, double* to) {
-      const Floats values = widen(from);
-      for (int lane = 0; lane < kLanes; ++lane) to[lane] += values[lane];
-    };
-    const int64_t whole = dim - dim % kLanes;
-    for (int64_t channel = 0; channel < whole; channel += kLanes)
-      add(row + channel, sums + channel);
-    if (whole < dim) {
-      T rest[kLanes] = {};
-      std::copy(row + whole, row + dim, rest);
-      add(rest, sums + whole);
-    }
+  constexpr int64_t kRun = 256;
+  Real<T> scratch[kRun];
+  for (int64_t begin = 0; begin < dim; begin += kRun) {
+    const int64_t count = std::min(kRun, dim - begin);
+    const Real<T>* values = read_row(row + begin, count, scratch);
+    for (int64_t i = 0; i < count; ++i) sums[begin + i] += values[i];
   }
 }

@@ -25,16 +25,14 @@ class EpisodeScorer {
         queries_(job.ways * job.queries),
         columns_((job.ways - 1) * shots_),
         vectors_(ceil_div(job.table.dim, kLanes)),
-        depth_(ceil_div(vectors_, ceil_div(vectors_, kMaxDepth))),
-        group_(columns_ * vectors_ * sizeof(Floats) > kCachedBytes ? kPanelsInGroup : 1),
+        group_(GroupProduct<T>::rows_in_group(job.table.dim, columns_)),
+        product_(job.table.dim, columns_),
         differences_(columns_ * vectors_),
         sums_(job.ways * vectors_),
-        panels_(group_ * depth_ * kLanes),
-        products_(group_ * columns_),
         margins_(shots_),
         tallies_(shots_),
         lengths_(job.ways * shots_),
-        centre_sum_(vectors_ * kLanes),
+        centre_sum_(job.table.dim),
         centre_(job.table.dim),
         rows_(supports_ + queries_ + kLanes),
         upcoming_(supports_ + queries_),
@@ -47,7 +45,7 @@ class EpisodeScorer {
     locate_rows(support, query, episode + 1 < job_.episodes);
     find_centre();
     average_supports();
-    for (int64_t first = 0; first < queries_; first += group_ * kLanes) score_group(first);
+    for (int64_t first = 0; first < queries_; first += group_) score_group(first);
     rescorer_.start(support, query);
     for (int64_t shot = 0; shot < shots_; ++shot) {
       const auto [correct, loss] = rescorer_.settle(shot);
@@ -58,10 +56,6 @@ class EpisodeScorer {
   }
 
  private:
-  // Prototypes beyond this size outgrow the second-level cache. They are then taken in runs of
-  // kRunBytes, each of which serves a group of panels before the next is fetched.
-  static constexpr int64_t kCachedBytes = 512 * 1024, kRunBytes = 64 * 1024, kPanelsInGroup = 8;
-
   // A panel's scores for one shot.
   struct Margin {
     Floats own, rival, mass;
@@ -77,8 +71,8 @@ class EpisodeScorer {
     to = std::transform(query, query + queries_, to, address);
     std::fill_n(to, kLanes, rows_[0]);  // completes the last panel
     // In order of use: this episode's later queries, then what the next one starts with.
-    const int64_t first_group = std::min(queries_, group_ * kLanes);
-    const void** next = std::copy(rows_ + supports_ + first_group, to, &upcoming_[0]);
+    const int64_t first_group = std::min(queries_, group_);
+    const T** next = std::copy(rows_ + supports_ + first_group, to, &upcoming_[0]);
     if (has_next) support += supports_, query += queries_;
     next = std::transform(support, support + supports_, next, address);
     std::transform(query, query + first_group, next, address);
@@ -86,7 +80,7 @@ class EpisodeScorer {
 
   void find_centre() {
     const int64_t k = job_.shots[0], dim = job_.table.dim;
-    std::fill_n(&centre_sum_[0], vectors_ * kLanes, 0.0);
+    std::fill_n(&centre_sum_[0], dim, 0.0);
     for (int64_t slot = 0; slot < k; ++slot) add_exactly(rows_[slot], dim, centre_sum_);
     const double weight = 1.0 / k;
     for (int64_t channel = 0; channel < dim; ++channel) {
@@ -95,7 +89,7 @@ class EpisodeScorer {
   }
 
   FASTPROTO_OUTLINE void average_supports() {
-    const Centre<T>* centre = centre_;
+    const Real<T>* centre = centre_;
     const int64_t dim = job_.table.dim, vectors = vectors_;
     const Floats* first_sum = sums_;
     Floats* difference = differences_;
@@ -125,38 +119,16 @@ class EpisodeScorer {
   }
 
   void score_group(int64_t first) {
-    const int64_t count = std::min(group_ * kLanes, queries_ - first);
+    const int64_t count = std::min(group_, queries_ - first);
     const int64_t panels = ceil_div(count, kLanes);
-    const int64_t run =
-        group_ == 1 ? columns_ : round_up(kRunBytes / (depth_ * sizeof(Floats)), kTileWidth);
     // This group's part of the upcoming rows.
     const int64_t ahead_begin = first * (supports_ + queries_) / queries_;
-    const int64_t ahead = (first + count) * (supports_ + queries_) / queries_ - ahead_begin;
-    const int64_t share = ceil_div(ahead, panels * ceil_div(columns_, kTileWidth));
-    touch_pages(upcoming_ + ahead_begin, ahead, job_.table.dim * sizeof(T));
-    Floats query_lengths[kPanelsInGroup] = {};
-    std::fill_n(&products_[0], panels * columns_, Floats{});
-
-    for (int64_t begin = 0; begin < vectors_; begin += depth_) {
-      const int64_t depth = std::min(depth_, vectors_ - begin);
-      for (int64_t panel = 0; panel < panels; ++panel) {
-        query_lengths[panel] +=
-            pack_panel(rows_ + supports_ + first + panel * kLanes, centre_, job_.table.dim, begin,
-                       begin + depth, panels_ + panel * depth * kLanes);
-      }
-      constexpr int64_t kStep = kLanes * sizeof(T);
-      Prefetcher prefetcher{{upcoming_ + ahead_begin, ahead, begin * kStep, kStep}, share};
-      for (int64_t column = 0; column < columns_; column += run) {
-        for (int64_t panel = 0; panel < panels; ++panel) {
-          multiply_panel(panels_ + panel * depth * kLanes, differences_ + column * vectors_ + begin,
-                         std::min(run, columns_ - column), vectors_, depth, prefetcher,
-                         products_ + panel * columns_ + column);
-        }
-      }
-    }
+    const int64_t ahead_end = (first + count) * (supports_ + queries_) / queries_;
+    product_.multiply(rows_ + supports_ + first, panels, centre_, differences_, vectors_,
+                      upcoming_ + ahead_begin, ahead_end - ahead_begin);
     for (int64_t panel = 0; panel < panels; ++panel) {
-      find_margins(first + panel * kLanes, products_ + panel * columns_);
-      tally(first + panel * kLanes, query_lengths[panel]);
+      find_margins(first + panel * kLanes, product_.products(panel));
+      tally(first + panel * kLanes, product_.lengths(panel));
     }
   }
 
@@ -207,18 +179,18 @@ class EpisodeScorer {
 
   const ScoreJob& job_;
   const int64_t shots_, supports_, queries_, columns_;  // counts in an episode
-  const int64_t vectors_, depth_;                       // in a row, and in one pass
-  const int64_t group_;                                 // panels scored together
-  Buffer<Floats> differences_;                          // k (p_j - p_0) [shots, ways - 1, vectors]
-  Buffer<Floats> sums_;                                 // of the supports so far [ways, vectors]
-  Buffer<Floats> panels_, products_;
+  const int64_t vectors_;                               // in a row
+  const int64_t group_;                                 // queries scored together
+  GroupProduct<T> product_;
+  Buffer<Floats> differences_;  // k (p_j - p_0) [shots, ways - 1, vectors]
+  Buffer<Floats> sums_;         // of the supports so far [ways, vectors]
   Buffer<Margin> margins_;
   Buffer<Tally> tallies_;
   Buffer<float> lengths_;  // |p|^2 [shots, ways]
   Buffer<double> centre_sum_;
-  Buffer<Centre<T>> centre_;
+  Buffer<Real<T>> centre_;
   Buffer<const T*> rows_;  // supports, then queries
-  Buffer<const void*> upcoming_;
+  Buffer<const T*> upcoming_;
   Rescorer<T> rescorer_;
 };
 

@@ -23,6 +23,11 @@ FASTPROTO_INLINE V load(const void* from) {
   return value;
 }
 
+template <class V>
+FASTPROTO_INLINE void store(void* to, V value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
 FASTPROTO_INLINE Floats splat(float value) { return value - Floats{}; }
 // Both return `b` when either is NaN.
 FASTPROTO_INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }

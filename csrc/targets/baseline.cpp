@@ -23,12 +23,11 @@ inline float32x4_t load_halves(const void* from) {
 constexpr int kRegisters = 16;
 constexpr char kName[] = "baseline";
 
-// Finite values only: the bank has been checked.
 inline Quad load_halves(const void* from) {
   using Ints = int32_t __attribute__((vector_size(16)));
   const uint16_t* halves = static_cast<const uint16_t*>(from);
   const Ints bits = {halves[0], halves[1], halves[2], halves[3]}, size = bits & 0x7FFF;
-  const Ints normal = (size << 13) + ((127 - 15) << 23);
+  const Ints normal = ((size << 13) + ((127 - 15) << 23)) | ((size >= 0x7C00) & 0x7F800000);
   const Ints subnormal = Ints(__builtin_convertvector(size, Quad) * 0x1p-24f);
   return Quad((size < 0x400 ? subnormal : normal) | (bits & 0x8000) << 16);
 }

@@ -4,13 +4,14 @@ import torch  # before the extension, which then shares torch's OpenMP runtime
 from torch import Tensor
 
 from fastproto import _native
-from fastproto.kernels.reference import Backend, ClassTensors, Table
+from fastproto.kernels.batch import Batch, checked_temperature
+from fastproto.kernels.reference import ClassTensors, Gradients, LossKernels, Table
 
 INSTRUCTION_SETS = {kernels.name: kernels for kernels in _native.instruction_sets()}
 DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 3}
 
 
-class CppBackend(Backend):
+class CppBackend(LossKernels):
     def __init__(self, instruction_set: str) -> None:
         self.name = f"C++ {instruction_set}"
         self._kernels = INSTRUCTION_SETS[instruction_set]
@@ -29,7 +30,7 @@ class CppBackend(Backend):
     ) -> None:
         episodes, ways, shots = support.shape
         _native.sample_episodes(
-            0 if classes.members is None else classes.members.data_ptr(),
+            _address(classes.members),
             classes.starts.data_ptr(),
             classes.sizes.data_ptr(),
             len(classes.sizes),
@@ -63,6 +64,44 @@ class CppBackend(Backend):
             torch.get_num_threads(),
         )
         return correct, loss
+
+    def forward(self, batch: Batch, saved: Tensor, output: Tensor, accuracy: Tensor | None) -> None:
+        addresses = output.data_ptr(), _address(accuracy)
+        self._kernels.forward(_describe_batch(batch, saved), *addresses, torch.get_num_threads())
+
+    def backward(self, batch: Batch, saved: Tensor, grad: Tensor, gradients: Gradients) -> None:
+        support, query, temperature = map(_address, gradients)
+        addresses = grad.data_ptr(), support, query, temperature
+        self._kernels.backward(_describe_batch(batch, saved), *addresses, torch.get_num_threads())
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def _describe_rows(rows: Tensor | None, count: int, labels: Tensor | None) -> tuple[int, ...]:
+    if rows is None:
+        return 0, 0, 0, 0, 0
+    strides = rows.stride()
+    return rows.data_ptr(), count, strides[0], strides[-2], _address(labels)
+
+
+def _describe_batch(batch: Batch, saved: Tensor) -> _native.Batch:
+    support, query, learned, support_labels, query_labels, ways, mode, metric, temperature = batch
+    episodes, supports, queries, dim = batch.sizes()
+    return _native.Batch(
+        DTYPE_CODES[support.dtype],
+        episodes,
+        dim,
+        _describe_rows(support, supports, support_labels),
+        _describe_rows(query, queries, query_labels),
+        ways,
+        mode,
+        metric,
+        temperature if learned is None else checked_temperature(learned.item()),
+        saved.data_ptr(),
+        batch.layout(),
+    )
 
 
 def _describe(rows: Tensor) -> _native.Table:

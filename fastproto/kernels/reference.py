@@ -6,6 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fastproto.kernels.batch import Batch
+
+Gradients = list[Tensor | None]  # for the support, the query and the temperature
+
 
 class Table(NamedTuple):
     """Finite floating-point rows [n, D] with adjacent channels, and their largest magnitude."""
@@ -82,6 +86,18 @@ class Backend:
             own = logits.log_softmax(2).gather(2, labels.expand(len(logits), -1)[..., None])
             loss.append(-own.sum((1, 2)))
         return torch.stack(correct), torch.stack(loss)
+
+
+class LossKernels(Backend):
+    """A back end that also has kernels for the op that `reference_loss` specifies."""
+
+    def forward(self, batch: Batch, saved: Tensor, output: Tensor, accuracy: Tensor | None) -> None:
+        """Fill `output`, `accuracy` and the state `saved` for backward; refuse bad labels."""
+        raise NotImplementedError
+
+    def backward(self, batch: Batch, saved: Tensor, grad: Tensor, gradients: Gradients) -> None:
+        """Fill the contiguous `gradients`. The temperature's starts as a zero for each query."""
+        raise NotImplementedError
 
 
 def _random_word(key: Tensor | int, counter: Tensor) -> Tensor:

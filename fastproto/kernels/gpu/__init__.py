@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
-from fastproto.kernels.gpu import sample, score
-from fastproto.kernels.reference import Backend, ClassTensors, Table
+from fastproto.kernels.batch import Batch
+from fastproto.kernels.gpu import loss_backward, loss_forward, sample, score
+from fastproto.kernels.reference import ClassTensors, Gradients, LossKernels, Table
 
 
-class TritonBackend(Backend):
+class TritonBackend(LossKernels):
     name = "Triton"
 
     def episodes_per_call(self, ways: int, shots: tuple[int, ...], queries: int, dim: int) -> int:
@@ -27,3 +28,11 @@ class TritonBackend(Backend):
     ) -> tuple[Tensor, Tensor]:
         with torch.cuda.device_of(query):
             return score.score_episodes(table, support, query, shots)
+
+    def forward(self, batch: Batch, saved: Tensor, output: Tensor, accuracy: Tensor | None) -> None:
+        with torch.cuda.device_of(saved):
+            loss_forward.forward(batch, saved, output, accuracy)
+
+    def backward(self, batch: Batch, saved: Tensor, grad: Tensor, gradients: Gradients) -> None:
+        with torch.cuda.device_of(saved):
+            loss_backward.backward(batch, saved, grad, gradients)

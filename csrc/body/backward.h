@@ -1,0 +1,264 @@
+// Gradients, in one pass over the queries. For every metric, with q and p centred,
+//   dq_i = a_i q_i + sum_j A_ij p_j        dp_j = b_j p_j + sum_i A_ij q_i
+
+// A small matrix, read with any two strides.
+template <class R>
+struct Coefficients {
+  const R* data;
+  int64_t row_step, term_step;
+};
+
+// Rows of whole vectors, `stride` elements apart.
+template <class R>
+struct Block {
+  R* data;
+  int64_t stride;
+};
+
+// sums[row] += sum over terms of weights[row, term] * basis[term], for kRows rows of kVectors.
+template <int kRows, int kVectors, class R>
+FASTPROTO_INLINE void combine_tile(Coefficients<R> weights, Block<R> basis, int64_t terms,
+                                   Block<R> sums) {
+  constexpr int kCount = sizeof(Floats) / sizeof(R);
+  using V = Vector<R, kCount>;
+  V tile[kRows][kVectors] = {};
+  do {
+    V vectors[kVectors];
+    FASTPROTO_UNROLL
+    for (int v = 0; v < kVectors; ++v) vectors[v] = load<V>(basis.data + v * kCount);
+    FASTPROTO_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      const R weight = weights.data[row * weights.row_step];
+      FASTPROTO_UNROLL
+      for (int v = 0; v < kVectors; ++v) tile[row][v] += weight * vectors[v];
+    }
+    basis.data += basis.stride, weights.data += weights.term_step;
+  } while (--terms);
+  FASTPROTO_UNROLL
+  for (int row = 0; row < kRows; ++row) {
+    FASTPROTO_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      R* to = sums.data + row * sums.stride + v * kCount;
+      store(to, load<V>(to) + tile[row][v]);
+    }
+  }
+}
+
+// The same for `rows` rows of `width` channels, a multiple of 16.
+template <int kRows = 6, class R>
+FASTPROTO_OUTLINE void combine(Coefficients<R> weights, Block<R> basis, int64_t terms,
+                               Block<R> sums, int64_t rows, int64_t width) {
+  constexpr int kVectors = kRegisters / 8, kCount = sizeof(Floats) / sizeof(R);
+  // Fewer than four rows would leave the multiply-adds waiting, so the last tiles are evened out.
+  for (; rows >= kRows && (kRows < 5 || rows == kRows || rows >= kRows + 3); rows -= kRows) {
+    int64_t at = 0;
+    for (; at + kVectors * kCount <= width; at += kVectors * kCount) {
+      combine_tile<kRows, kVectors>(weights, {basis.data + at, basis.stride}, terms,
+                                    {sums.data + at, sums.stride});
+    }
+    for (; at < width; at += kCount) {
+      combine_tile<kRows, 1>(weights, {basis.data + at, basis.stride}, terms,
+                             {sums.data + at, sums.stride});
+    }
+    weights.data += kRows * weights.row_step, sums.data += kRows * sums.stride;
+  }
+  if constexpr (kRows > 1) {
+    if (rows) combine<kRows - 1>(weights, basis, terms, sums, rows, width);
+  }
+}
+
+// One thread's buffers, and the steps from the output's gradient to the inputs'.
+template <class T>
+class Differentiator {
+  using R = Real<T>;
+  // Queries and channels taken at a time. The odd stride keeps rows off each other's cache sets.
+  static constexpr int64_t kChunk = 24, kChannels = 1024 / sizeof(R), kStride = kChannels + 16;
+
+ public:
+  Differentiator(const Batch& batch, const Gradients& wanted, const RealQueries& real)
+      : batch_(batch),
+        wanted_(wanted),
+        real_(real),
+        dim_(batch.support.table.dim),
+        width_(batch.layout.width),
+        ways_(batch.ways),
+        queries_(batch.query.table.rows),
+        coldness_(1 / batch.temperature),
+        saved_(batch, 0),
+        couplings_(kChunk * ways_ + kLanes),
+        mean_weights_(ways_),
+        mean_scales_(ways_),
+        centred_(kChunk * kStride),
+        query_gradients_(kChunk * kStride),
+        mean_gradients_(ways_ * width_) {}
+
+  void operator()(Span span) {
+    saved_ = Saved<R>(batch_, span.episode);
+    if (batch_.mode == Mode::prototypes) {
+      read_mean_gradients(span);
+    } else {
+      pass_over_queries(span);
+    }
+    if (wanted_.support) {
+      spread_to_supports(batch_, span, &mean_gradients_[0], width_,
+                         static_cast<T*>(wanted_.support));
+    }
+  }
+
+ private:
+  void read_mean_gradients(Span span) {
+    const T* given =
+        static_cast<const T*>(wanted_.output) + span.episode * ways_ * dim_ + span.begin;
+    for (int64_t way = 0; way < ways_; ++way) {
+      R* to = mean_gradients_ + way * width_;
+      std::memmove(to, read_row(given + way * dim_, span.count, to), span.count * sizeof(R));
+    }
+  }
+
+  void pass_over_queries(Span span) {
+    const int64_t padded = round_up(span.count, 16);
+    const int64_t begin = real_.starts[span.episode], end = real_.starts[span.episode + 1];
+    for (int64_t way = 0; way < ways_; ++way) {
+      std::fill_n(mean_gradients_ + way * width_, padded, R{0});
+      mean_weights_[way] = 0;
+      mean_scales_[way] = begin < end ? inverse_norm(saved_.mean_lengths[way]) : 0;
+    }
+    for (int64_t row = 0; end - begin < queries_ && row < queries_; ++row) {
+      if (batch_.query.label(span.episode, row) != kPadding) continue;
+      if (wanted_.query) std::fill_n(query_gradient(span, row), span.count, T{});
+    }
+    for (int64_t first = begin; first < end; first += kChunk) {
+      const int64_t count = std::min(kChunk, end - first), *numbers = &real_.rows[first];
+      for (int64_t i = 0; i < count; ++i) {
+        query_weights_[i] = find_couplings(span, numbers[i], couplings_ + i * ways_);
+      }
+      for (int64_t at = 0; at < span.count; at += kChannels) {
+        multiply({span.episode, span.begin + at, std::min(kChannels, span.count - at)}, at, numbers,
+                 count);
+      }
+    }
+    for (int64_t way = 0; way < ways_; ++way) {
+      const R weight = mean_weights_[way], *mean = saved_.means + way * width_ + span.begin;
+      R* gradient = mean_gradients_ + way * width_;
+      for (int64_t i = 0; i < padded; ++i) gradient[i] += weight * mean[i];
+    }
+  }
+
+  // Writes the gradient with respect to a query's logits.
+  void find_logit_gradients(int64_t episode, int64_t number, R* gradients) {
+    const R* given = static_cast<const R*>(wanted_.output);
+    const int64_t place = episode * queries_ + number;
+    const R* counts = saved_.counts;
+    if (!batch_.is_loss()) {
+      given += place * ways_;
+      for (int64_t way = 0; way < ways_; ++way) gradients[way] = counts[way] > 0 ? given[way] : 0;
+      return;
+    }
+    const R upstream = batch_.mode == Mode::losses ? given[place]
+                       : batch_.mode == Mode::mean ? *given / *saved_.counted
+                                                   : *given;
+    exponentiate(saved_.values + number * ways_, ways_, saved_.nearest[number], coldness_,
+                 gradients);
+    const R weight = upstream / saved_.masses[number];
+    const int32_t label = batch_.query.label(episode, number);
+    for (int32_t way = 0; way < int32_t(ways_); ++way) {
+      gradients[way] = (counts[way] > 0) & (way != label) ? gradients[way] * weight : 0;
+    }
+    // P - 1 as minus the sum of the others, which keeps its digits when P is near 1.
+    const R others = sum_terms<R>(ways_, [&](int64_t way) { return gradients[way]; });
+    if (label >= 0 && label < ways_) gradients[label] = -others;
+  }
+
+  // Writes A_i, adds to b, and returns a_i.
+  R find_couplings(Span span, int64_t number, R* couplings) {
+    find_logit_gradients(span.episode, number, couplings);
+    const R *values = saved_.values + number * ways_, *counts = saved_.counts,
+            *scales = mean_scales_;
+    const R length = saved_.lengths[number], coldness = coldness_;
+    const bool cosine = batch_.metric == Metric::cosine;
+    auto value = [&](int64_t way) { return counts[way] > 0 ? values[way] : 0; };
+    if (wanted_.temperature && span.begin == 0) {
+      const R shift = batch_.is_loss() ? -saved_.nearest[number] : cosine;
+      static_cast<R*>(wanted_.temperature)[span.episode * queries_ + number] =
+          coldness * coldness *
+          sum_terms<R>(ways_, [&](int64_t way) { return couplings[way] * (value(way) + shift); });
+    }
+    double* mean_weights = mean_weights_;
+    if (cosine) {
+      const R scale = inverse_norm(length);
+      const R pull = sum_terms<R>(ways_, [&](int64_t way) { return couplings[way] * value(way); });
+      for (int64_t way = 0; way < ways_; ++way) {
+        const R slope = couplings[way] * coldness * scales[way];
+        mean_weights[way] += slope * value(way) * scales[way];
+        couplings[way] = slope * scale;
+      }
+      return pull * coldness * scale * scale;
+    }
+    if (batch_.metric == Metric::euclidean) {
+      // A distance within rounding of zero has no direction, and gets the subgradient 0.
+      const R least = 4 * std::numeric_limits<R>::epsilon() * std::sqrt(length);
+      for (int64_t way = 0; way < ways_; ++way) {
+        couplings[way] *= values[way] <= least ? 0 : coldness / values[way];
+      }
+    } else {
+      for (int64_t way = 0; way < ways_; ++way) couplings[way] *= 2 * coldness;
+    }
+    for (int64_t way = 0; way < ways_; ++way) mean_weights[way] -= couplings[way];
+    if (batch_.is_loss() && batch_.metric == Metric::sqeuclidean) return 0;
+    return -sum_terms<R>(ways_, [&](int64_t way) { return couplings[way]; });
+  }
+
+  // Both products, for a chunk of queries and a block of channels that begins `at` into the span.
+  void multiply(Span block, int64_t at, const int64_t* numbers, int64_t count) {
+    const int64_t padded = round_up(block.count, 16);
+    const R* centre = saved_.centre + block.begin;
+    for (int64_t i = 0; i < count; ++i) {
+      R *centred = centred_ + i * kStride, *gradient = query_gradients_ + i * kStride;
+      const T* row = batch_.query.row<T>(block.episode, numbers[i]) + block.begin;
+      const R *values = read_row(row, block.count, centred), weight = query_weights_[i];
+#pragma omp simd
+      for (int64_t c = 0; c < block.count; ++c) {
+        centred[c] = values[c] - centre[c];
+        gradient[c] = weight * centred[c];
+      }
+      for (int64_t c = block.count; c < padded; ++c) centred[c] = gradient[c] = 0;
+    }
+    if (wanted_.support) {
+      combine<6, R>({couplings_, 1, ways_}, {centred_, kStride}, count,
+                    {mean_gradients_ + at, width_}, ways_, padded);
+    }
+    if (!wanted_.query) return;
+    combine<6, R>({couplings_, ways_, 1}, {saved_.means + block.begin, width_}, ways_,
+                  {query_gradients_, kStride}, count, padded);
+    for (int64_t i = 0; i < count; ++i) {
+      write_row(query_gradients_ + i * kStride, block.count, query_gradient(block, numbers[i]));
+    }
+  }
+
+  T* query_gradient(Span span, int64_t number) const {
+    return static_cast<T*>(wanted_.query) + (span.episode * queries_ + number) * dim_ + span.begin;
+  }
+
+  const Batch& batch_;
+  const Gradients& wanted_;
+  const RealQueries& real_;
+  const int64_t dim_, width_, ways_, queries_;
+  const R coldness_;  // 1 / temperature
+  Saved<R> saved_;
+  R query_weights_[kChunk];      // a
+  Buffer<R> couplings_;          // A [kChunk, ways]
+  Buffer<double> mean_weights_;  // b
+  Buffer<R> mean_scales_, centred_, query_gradients_, mean_gradients_;
+};
+
+inline void backward(const Batch& batch, const Gradients& wanted, int threads) {
+  with_element_type(batch.support.table.dtype, [&](auto element) {
+    using T = decltype(element);
+    const int64_t bytes_a_row = batch.episodes * batch.support.table.dim * sizeof(T);
+    prefer_huge_pages(wanted.support, batch.support.table.rows * bytes_a_row);
+    prefer_huge_pages(wanted.query, batch.query.table.rows * bytes_a_row);
+    const RealQueries real(batch);
+    for_each_span(batch, threads_for(batch, threads),
+                  [&] { return Differentiator<T>(batch, wanted, real); });
+  });
+}

@@ -1,0 +1,183 @@
+"""The differentiable op, as torch sees it.
+
+Eager calls reach the kernels through a plain Function, which costs a third of what a registered op
+does. Tracers get the registered ops, and what needs a differentiable backward gets the reference.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastproto.kernels import backend_for, reference_loss
+from fastproto.kernels.batch import Batch
+from fastproto.kernels.reference import Gradients, LossKernels
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def run(batch: Batch, with_accuracy: bool = False) -> tuple[Tensor, Tensor | None]:
+    """Return the batch's output and, if asked, its accuracy."""
+    support = batch.support
+    if torch.compiler.is_compiling():
+        if torch._C._are_functorch_transforms_active() or not (support.is_cpu or support.is_cuda):
+            return _run_reference(batch)
+        return _forward_op(*batch)[:2]
+    backend = backend_for(support.device)
+    if not isinstance(backend, LossKernels) or torch._C._are_functorch_transforms_active():
+        return _run_reference(batch)
+    if type(support) not in _PLAIN or torch._C._len_torch_dispatch_stack():
+        return _forward_op(*batch)[:2]
+    if torch.autograd.forward_ad._current_level >= 0:
+        return _run_reference(batch)
+    accuracy = support.new_empty((), dtype=batch.real_dtype) if with_accuracy else None
+    if torch.is_grad_enabled():
+        return _Eager.apply(*batch[:3], batch, backend, accuracy), accuracy
+    return _kernel_output(backend, batch, accuracy)[0], accuracy
+
+
+def _kernel_output(
+    backend: LossKernels, batch: Batch, accuracy: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    saved = batch.support.new_empty(batch.layout().size, dtype=batch.real_dtype)
+    output = batch.new_output()
+    backend.forward(batch, saved, output, accuracy)
+    return output, saved
+
+
+def _run_reference(batch: Batch) -> tuple[Tensor, Tensor | None]:
+    reference_loss.check_labels(batch)
+    return reference_loss.forward(batch)
+
+
+class _Eager(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        batch, ctx.backend, accuracy = arguments[3:]
+        output, saved = _kernel_output(ctx.backend, batch, accuracy)
+        _save(ctx, batch, saved)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (batch, saved), wanted = _restore(ctx), ctx.needs_input_grad[:3]
+        if _needs_reference(grad):
+            return *_reference_gradients(batch, grad, wanted), None, None, None
+        return *_kernel_gradients(ctx.backend, batch, saved, grad, wanted), None, None, None
+
+
+def _save(ctx: Any, batch: Batch, saved: Tensor) -> None:
+    ctx.save_for_backward(saved, *batch[:5])
+    ctx.settings = batch[5:]
+
+
+def _restore(ctx: Any) -> tuple[Batch, Tensor]:
+    saved, *tensors = ctx.saved_tensors
+    return Batch(*tensors, *ctx.settings), saved
+
+
+def _needs_reference(grad: Tensor) -> bool:
+    """Return whether backward is itself differentiated or batched, which a kernel would hide."""
+    if torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
+        return True
+    return torch._C._functorch.is_legacy_batchedtensor(grad)
+
+
+def _reference_gradients(batch: Batch, grad: Tensor, wanted: Sequence[bool]) -> Gradients:
+    keep_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Views keep the inputs apart, should one be made from another or be the same tensor.
+        inputs: list[Any] = [None if x is None else x.view_as(x) for x in batch[:3]]
+        output, _ = reference_loss.forward(Batch(*inputs, *batch[3:]))
+    needed = [x for x, is_wanted in zip(inputs, wanted, strict=True) if is_wanted]
+    found = iter(torch.autograd.grad(output, needed, grad, create_graph=keep_graph))
+    return [next(found) if is_wanted else None for is_wanted in wanted]
+
+
+def _kernel_gradients(
+    backend: LossKernels, batch: Batch, saved: Tensor, grad: Tensor, wanted: Sequence[bool]
+) -> Gradients:
+    support, query = batch.support, batch.query
+    gradients: Gradients = [support.new_empty(support.shape) if wanted[0] else None, None, None]
+    if query is not None:
+        gradients[1] = query.new_empty(query.shape) if wanted[1] else None
+        gradients[2] = saved.new_zeros(query.shape[:-1]) if wanted[2] else None
+    backend.backward(batch, saved, grad.contiguous(), gradients)
+    return [*gradients[:2], None if gradients[2] is None else gradients[2].sum()]
+
+
+_BATCH = (
+    "Tensor support, Tensor? query, Tensor? learned_temperature, Tensor support_labels, "
+    "Tensor? query_labels, SymInt ways, int mode, int metric, float temperature"
+)
+_TAGS = (torch.Tag.needs_exact_strides,)
+
+
+@torch.library.custom_op(
+    "fastproto::prototypical",
+    mutates_args=(),
+    schema=f"({_BATCH}) -> (Tensor, Tensor, Tensor)",
+    tags=_TAGS,
+)
+def _forward_op(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    batch = Batch(*arguments)
+    accuracy = batch.support.new_zeros((), dtype=batch.real_dtype)
+    # An op's outputs must not hold stray memory, so the saved state starts as zeros.
+    saved, output = accuracy.new_zeros(batch.layout().size), batch.new_output()
+    _kernels_for(batch).forward(batch, saved, output, accuracy)
+    return output, accuracy, saved
+
+
+@_forward_op.register_fake
+def _(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    batch = Batch(*arguments)
+    accuracy = batch.support.new_empty((), dtype=batch.real_dtype)
+    return batch.new_output(), accuracy, accuracy.new_empty(batch.layout().size)
+
+
+@torch.library.custom_op(
+    "fastproto::prototypical_backward",
+    mutates_args=(),
+    schema=f"(Tensor grad, Tensor saved, bool[] wanted, {_BATCH}) -> Tensor[]",
+    tags=_TAGS,
+)
+def _backward_op(grad: Tensor, saved: Tensor, wanted: list[bool], *arguments: Any) -> list[Tensor]:
+    batch = Batch(*arguments)
+    gradients = _kernel_gradients(_kernels_for(batch), batch, saved, grad, wanted)
+    return [gradient for gradient in gradients if gradient is not None]
+
+
+@_backward_op.register_fake
+def _(grad: Tensor, saved: Tensor, wanted: list[bool], *arguments: Any) -> list[Tensor]:
+    return [
+        x.new_empty(x.shape) for x, is_wanted in zip(arguments, wanted, strict=False) if is_wanted
+    ]
+
+
+def _kernels_for(batch: Batch) -> LossKernels:
+    backend = backend_for(batch.support.device)
+    if not isinstance(backend, LossKernels):
+        raise RuntimeError(f"fastproto's ops cannot be traced on the {backend.name} back end")
+    return backend
+
+
+def _set_up_op(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+    _save(ctx, Batch(*inputs), output[2])
+
+
+def _differentiate_op(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    (batch, saved), wanted = _restore(ctx), list(ctx.needs_input_grad[:3])
+    if grad is None:
+        gradients: Gradients = [None] * 3
+    elif _needs_reference(grad):
+        gradients = _reference_gradients(batch, grad, wanted)
+    else:
+        found = iter(_backward_op(grad, saved, wanted, *batch))
+        gradients = [next(found) if is_wanted else None for is_wanted in wanted]
+    return *gradients, *[None] * 6
+
+
+_forward_op.register_autograd(_differentiate_op, setup_context=_set_up_op)

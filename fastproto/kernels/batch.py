@@ -1,0 +1,80 @@
+"""The arguments and the saved state of the differentiable op. csrc/batch.h is its other half."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+PADDING = -100
+PROTOTYPES, LOGITS, LOSSES, SUM, MEAN = range(5)  # what the op returns
+SQEUCLIDEAN, EUCLIDEAN, COSINE = range(3)
+SMALLEST_NORM = 1e-8  # the cosine's divisor
+
+
+class Batch(NamedTuple):
+    """One episode, or with a leading axis several. Nothing is empty, and channels are adjacent."""
+
+    support: Tensor  # [S, D]
+    query: Tensor | None  # [Q, D] of the same type; None for PROTOTYPES
+    learned_temperature: Tensor | None  # [] of `real_dtype`, in place of `temperature`
+    support_labels: Tensor  # [S] contiguous int64: 0..ways - 1, or PADDING
+    query_labels: Tensor | None  # [Q] likewise; None for PROTOTYPES and LOGITS
+    ways: int
+    mode: int
+    metric: int
+    temperature: float
+
+    @property
+    def real_dtype(self) -> torch.dtype:
+        return torch.float64 if self.support.dtype == torch.float64 else torch.float32
+
+    def sizes(self) -> tuple[int, int, int, int]:
+        """Return the episodes, each one's supports and queries, and D."""
+        *episodes, supports, dim = self.support.shape
+        queries = 0 if self.query is None else self.query.shape[-2]
+        return episodes[0] if episodes else 1, supports, queries, dim
+
+    def new_output(self) -> Tensor:
+        if self.query is None:
+            *episodes, _, dim = self.support.shape
+            return self.support.new_empty((*episodes, self.ways, dim))
+        shape = () if self.mode > LOSSES else self.query.shape[:-1]
+        shape = (*shape, self.ways) if self.mode == LOGITS else shape
+        return self.support.new_empty(shape, dtype=self.real_dtype)
+
+    def layout(self) -> "Layout":
+        episodes, _, queries, dim = self.sizes()
+        width = (dim + 15) // 16 * 16
+        means = episodes * width
+        classes = means * (1 + self.ways)
+        per_query = classes + episodes * 2 * self.ways
+        values = per_query + episodes * 3 * queries
+        partials = values + episodes * queries * self.ways
+        totals = partials + 3 * episodes * queries
+        return Layout(width, means, classes, per_query, values, partials, totals)
+
+
+class Layout(NamedTuple):
+    """Where each part of the saved state begins, in one flat tensor of `real_dtype`.
+
+    It opens with each episode's centre [B, width], which is zero for the cosine.
+    """
+
+    width: int  # D, padded with zeros
+    means: int  # [B, ways, width], less the centre
+    classes: int  # [B, 2, ways]: the supports in each class, and its mean's squared length
+    queries: int  # [B, 3, Q]: squared length, least value, and the softmax's sum relative to that
+    values: int  # [B, Q, ways]: distances, less a constant a row in a loss; -cos for the cosine
+    partials: int  # [3, B * Q]: room for sums of losses, correct queries and counted queries
+    totals: int  # [2]: the counted queries, and the GPU's count of finished programs
+
+    @property
+    def size(self) -> int:
+        return self.totals + 2
+
+
+def checked_temperature(value: float) -> float:
+    if not 0 < value < math.inf:
+        raise ValueError(f"temperature must be positive and finite, not {value}")
+    return value
