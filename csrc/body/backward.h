@@ -85,9 +85,12 @@ class Differentiator {
         queries_(batch.query.table.rows),
         coldness_(1 / batch.temperature),
         saved_(batch, 0),
-        couplings_(kChunk * ways_ + kLanes),
-        mean_weights_(ways_),
-        mean_scales_(ways_),
+        padded_(round_up(ways_, kLanes)),
+        couplings_(kChunk * padded_),
+        values_(kChunk * padded_),
+        terms_(padded_),
+        mean_weights_(padded_),
+        mean_scales_(padded_),
         centred_(kChunk * kStride),
         query_gradients_(kChunk * kStride),
         mean_gradients_(ways_ * width_) {}
@@ -118,10 +121,11 @@ class Differentiator {
   void pass_over_queries(Span span) {
     const int64_t padded = round_up(span.count, 16);
     const int64_t begin = real_.starts[span.episode], end = real_.starts[span.episode + 1];
+    std::fill_n(&mean_weights_[0], padded_, 0.0);
+    std::fill_n(&mean_scales_[0], padded_, R{0});
     for (int64_t way = 0; way < ways_; ++way) {
       std::fill_n(mean_gradients_ + way * width_, padded, R{0});
-      mean_weights_[way] = 0;
-      mean_scales_[way] = begin < end ? inverse_norm(saved_.mean_lengths[way]) : 0;
+      if (begin < end) mean_scales_[way] = inverse_norm(saved_.mean_lengths[way]);
     }
     for (int64_t row = 0; end - begin < queries_ && row < queries_; ++row) {
       if (batch_.query.label(span.episode, row) != kPadding) continue;
@@ -129,9 +133,9 @@ class Differentiator {
     }
     for (int64_t first = begin; first < end; first += kChunk) {
       const int64_t count = std::min(kChunk, end - first), *numbers = &real_.rows[first];
-      for (int64_t i = 0; i < count; ++i) {
-        query_weights_[i] = find_couplings(span, numbers[i], couplings_ + i * ways_);
-      }
+      for (int64_t i = 0; i < count; ++i) read_query(span.episode, numbers[i], i * padded_);
+      for (int64_t i = 0; i < count; ++i)
+        query_weights_[i] = find_couplings(span, numbers[i], i * padded_);
       for (int64_t at = 0; at < span.count; at += kChannels) {
         multiply({span.episode, span.begin + at, std::min(kChannels, span.count - at)}, at, numbers,
                  count);
@@ -144,68 +148,77 @@ class Differentiator {
     }
   }
 
-  // Writes the gradient with respect to a query's logits.
-  void find_logit_gradients(int64_t episode, int64_t number, R* gradients) {
-    const R* given = static_cast<const R*>(wanted_.output);
-    const int64_t place = episode * queries_ + number;
-    const R* counts = saved_.counts;
-    if (!batch_.is_loss()) {
-      given += place * ways_;
-      for (int64_t way = 0; way < ways_; ++way) gradients[way] = counts[way] > 0 ? given[way] : 0;
-      return;
-    }
-    const R upstream = batch_.mode == Mode::losses ? given[place]
+  // Fetches a query's values, and the gradient that came in for its logits, padded.
+  void read_query(int64_t episode, int64_t number, int64_t at) {
+    auto copy = [&](const R* from, R* to) {
+      std::fill_n(to + padded_ - kLanes, kLanes, R{0});
+      std::copy_n(from, ways_, to);
+    };
+    copy(saved_.values + number * ways_, values_ + at);
+    if (batch_.is_loss()) return;
+    copy(static_cast<const R*>(wanted_.output) + (episode * queries_ + number) * ways_,
+         couplings_ + at);
+  }
+
+  // Writes the loss's gradient with respect to a query's logits.
+  void differentiate_softmax(int64_t episode, int64_t number, const R* values, R* gradients) {
+    const R *given = static_cast<const R*>(wanted_.output), *scales = mean_scales_;
+    const R upstream = batch_.mode == Mode::losses ? given[episode * queries_ + number]
                        : batch_.mode == Mode::mean ? *given / *saved_.counted
                                                    : *given;
-    exponentiate(saved_.values + number * ways_, ways_, saved_.nearest[number], coldness_,
-                 gradients);
     const R weight = upstream / saved_.masses[number];
     const int32_t label = batch_.query.label(episode, number);
-    for (int32_t way = 0; way < int32_t(ways_); ++way) {
-      gradients[way] = (counts[way] > 0) & (way != label) ? gradients[way] * weight : 0;
-    }
+    exponentiate(values, padded_, saved_.nearest[number], coldness_, gradients);
+    for_each_class(padded_, [&](int64_t way) {
+      gradients[way] = (scales[way] != 0) & (int32_t(way) != label) ? gradients[way] * weight : 0;
+    });
     // P - 1 as minus the sum of the others, which keeps its digits when P is near 1.
-    const R others = sum_terms<R>(ways_, [&](int64_t way) { return gradients[way]; });
-    if (label >= 0 && label < ways_) gradients[label] = -others;
+    const R own = -sum_of(gradients, padded_);
+    for_each_class(padded_, [&](int64_t way) {
+      gradients[way] = int32_t(way) == label ? own : gradients[way];
+    });
   }
 
   // Writes A_i, adds to b, and returns a_i.
-  R find_couplings(Span span, int64_t number, R* couplings) {
-    find_logit_gradients(span.episode, number, couplings);
-    const R *values = saved_.values + number * ways_, *counts = saved_.counts,
-            *scales = mean_scales_;
-    const R length = saved_.lengths[number], coldness = coldness_;
+  R find_couplings(Span span, int64_t number, int64_t at) {
+    R *couplings = couplings_ + at, *values = values_ + at, *terms = terms_;
+    const R *scales = mean_scales_, length = saved_.lengths[number], coldness = coldness_;
     const bool cosine = batch_.metric == Metric::cosine;
-    auto value = [&](int64_t way) { return counts[way] > 0 ? values[way] : 0; };
+    if (batch_.is_loss()) differentiate_softmax(span.episode, number, values, couplings);
+    for_each_class(padded_, [&](int64_t way) {  // a scale of zero marks a class with no support
+      couplings[way] = scales[way] != 0 ? couplings[way] * coldness : 0;
+      values[way] = scales[way] != 0 ? values[way] : 0;
+    });
+    auto weigh_values = [&](R shift) {
+      for_each_class(padded_,
+                     [&](int64_t way) { terms[way] = couplings[way] * (values[way] + shift); });
+      return sum_of(terms, padded_);
+    };
     if (wanted_.temperature && span.begin == 0) {
-      const R shift = batch_.is_loss() ? -saved_.nearest[number] : cosine;
       static_cast<R*>(wanted_.temperature)[span.episode * queries_ + number] =
-          coldness * coldness *
-          sum_terms<R>(ways_, [&](int64_t way) { return couplings[way] * (value(way) + shift); });
+          coldness * weigh_values(batch_.is_loss() ? -saved_.nearest[number] : cosine);
     }
     double* mean_weights = mean_weights_;
     if (cosine) {
-      const R scale = inverse_norm(length);
-      const R pull = sum_terms<R>(ways_, [&](int64_t way) { return couplings[way] * value(way); });
-      for (int64_t way = 0; way < ways_; ++way) {
-        const R slope = couplings[way] * coldness * scales[way];
-        mean_weights[way] += slope * value(way) * scales[way];
-        couplings[way] = slope * scale;
-      }
-      return pull * coldness * scale * scale;
+      const R scale = inverse_norm(length), pull = weigh_values(0);
+      for_each_class(padded_, [&](int64_t way) {
+        mean_weights[way] += terms[way] * scales[way] * scales[way];
+        couplings[way] *= scale * scales[way];
+      });
+      return pull * scale * scale;
     }
     if (batch_.metric == Metric::euclidean) {
       // A distance within rounding of zero has no direction, and gets the subgradient 0.
       const R least = 4 * std::numeric_limits<R>::epsilon() * std::sqrt(length);
-      for (int64_t way = 0; way < ways_; ++way) {
-        couplings[way] *= values[way] <= least ? 0 : coldness / values[way];
-      }
+      for_each_class(padded_, [&](int64_t way) {
+        couplings[way] = values[way] <= least ? 0 : couplings[way] / values[way];
+      });
     } else {
-      for (int64_t way = 0; way < ways_; ++way) couplings[way] *= 2 * coldness;
+      for_each_class(padded_, [&](int64_t way) { couplings[way] *= 2; });
     }
-    for (int64_t way = 0; way < ways_; ++way) mean_weights[way] -= couplings[way];
-    if (batch_.is_loss() && batch_.metric == Metric::sqeuclidean) return 0;
-    return -sum_terms<R>(ways_, [&](int64_t way) { return couplings[way]; });
+    for_each_class(padded_, [&](int64_t way) { mean_weights[way] -= couplings[way]; });
+    return batch_.is_loss() && batch_.metric == Metric::sqeuclidean ? 0
+                                                                    : -sum_of(couplings, padded_);
   }
 
   // Both products, for a chunk of queries and a block of channels that begins `at` into the span.
@@ -224,11 +237,11 @@ class Differentiator {
       for (int64_t c = block.count; c < padded; ++c) centred[c] = gradient[c] = 0;
     }
     if (wanted_.support) {
-      combine<6, R>({couplings_, 1, ways_}, {centred_, kStride}, count,
+      combine<6, R>({couplings_, 1, padded_}, {centred_, kStride}, count,
                     {mean_gradients_ + at, width_}, ways_, padded);
     }
     if (!wanted_.query) return;
-    combine<6, R>({couplings_, ways_, 1}, {saved_.means + block.begin, width_}, ways_,
+    combine<6, R>({couplings_, padded_, 1}, {saved_.means + block.begin, width_}, ways_,
                   {query_gradients_, kStride}, count, padded);
     for (int64_t i = 0; i < count; ++i) {
       write_row(query_gradients_ + i * kStride, block.count, query_gradient(block, numbers[i]));
@@ -245,8 +258,10 @@ class Differentiator {
   const int64_t dim_, width_, ways_, queries_;
   const R coldness_;  // 1 / temperature
   Saved<R> saved_;
-  R query_weights_[kChunk];      // a
-  Buffer<R> couplings_;          // A [kChunk, ways]
+  R query_weights_[kChunk];  // a
+  const int64_t padded_;     // ways, in whole vectors
+  Buffer<R> couplings_;      // A [kChunk, padded]
+  Buffer<R> values_, terms_;
   Buffer<double> mean_weights_;  // b
   Buffer<R> mean_scales_, centred_, query_gradients_, mean_gradients_;
 };

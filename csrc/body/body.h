@@ -9,6 +9,7 @@
 #include "rescore.h"
 #include "score.h"
 #include "means.h"
+#include "by_class.h"
 #include "forward.h"
 #include "backward.h"
 // clang-format on

@@ -30,27 +30,6 @@ FASTPROTO_INLINE R sum_terms(int64_t count, Term term) {
   return total + rest;
 }
 
-// weights = exp((nearest - values) / temperature). `weights` holds whole vectors.
-template <class R>
-FASTPROTO_INLINE void exponentiate(const R* values, int64_t count, R nearest, R coldness,
-                                   R* weights) {
-  if constexpr (std::is_same_v<R, double>) {
-    for (int64_t i = 0; i < count; ++i) weights[i] = std::exp((nearest - values[i]) * coldness);
-  } else {
-    Floats block = {};
-    for (int64_t at = 0; at < count; at += kLanes) {
-      if (at + kLanes <= count) {
-        block = load<Floats>(values + at);
-      } else {
-        FASTPROTO_UNROLL
-        for (int lane = 0; lane < kLanes; ++lane)
-          block[lane] = values[std::min(at + lane, count - 1)];
-      }
-      store(weights + at, exp_nonpositive((nearest - block) * coldness));
-    }
-  }
-}
-
 // One thread's buffers, and the steps from queries to logits or losses.
 template <class T>
 class QueryScorer {
@@ -70,9 +49,11 @@ class QueryScorer {
         product_(dim_, ways_),
         rows_(2 * group_),
         centred_(width_),
-        mean_lengths_(ways_),
-        mean_scales_(ways_),
-        weights_(round_up(ways_, kLanes)) {}
+        padded_(round_up(ways_, kLanes)),
+        mean_lengths_(padded_),
+        mean_scales_(padded_),
+        values_(group_ * padded_),
+        weights_(padded_) {}
 
   // Scores the first group of the `left` queries whose numbers start at `numbers`.
   void score(int64_t episode, const int64_t* numbers, int64_t left, bool is_first) {
@@ -87,11 +68,14 @@ class QueryScorer {
                         reinterpret_cast<const Floats*>(saved_.means), width_ / kLanes,
                         rows_ + group_, ahead);
     }
+    // Step by step over the group, so that one query's latency hides behind the next one's work.
+    for (int64_t i = 0; i < count; ++i)
+      saved_.lengths[numbers[i]] = multiply(i, values_ + i * padded_);
+    for (int64_t i = 0; i < count; ++i)
+      measure(i, saved_.lengths[numbers[i]], values_ + i * padded_);
     for (int64_t i = 0; i < count; ++i) {
-      R* values = saved_.values + numbers[i] * ways_;
-      saved_.lengths[numbers[i]] = multiply(i, values);
-      measure(i, saved_.lengths[numbers[i]], values);
-      for (const int64_t way : absent_) values[way] = kInfinity;
+      const R* values = values_ + i * padded_;
+      std::copy_n(values, ways_, saved_.values + numbers[i] * ways_);
       batch_.is_loss() ? find_loss(numbers[i], values) : write_logits(numbers[i], values);
     }
   }
@@ -100,13 +84,15 @@ class QueryScorer {
   void enter(int64_t episode) {
     episode_ = episode;
     saved_ = Saved<R>(batch_, episode);
-    absent_.clear();
+    // An infinite length puts a class with no support, and the padding, infinitely far away.
+    std::fill_n(&mean_lengths_[0], padded_, kInfinity);
     for (int64_t way = 0; way < ways_; ++way) {
+      if (saved_.counts[way] == 0) continue;
       const R* mean = saved_.means + way * width_;
       mean_lengths_[way] = sum_terms<R>(width_, [&](int64_t i) { return mean[i] * mean[i]; });
-      mean_scales_[way] = inverse_norm(mean_lengths_[way]);
-      if (saved_.counts[way] == 0) absent_.push_back(way);
     }
+    for (int64_t way = 0; way < padded_; ++way)
+      mean_scales_[way] = inverse_norm(mean_lengths_[way]);
   }
 
   const R* centre_row(int64_t query) {
@@ -121,12 +107,15 @@ class QueryScorer {
   // Writes q.p for each class, where `measure` needs it, and returns |q|^2.
   R multiply(int64_t query, R* products) {
     if constexpr (kExpanded) {
+      store(products + padded_ - kLanes, Floats{});
       const float* lane =
           reinterpret_cast<float*>(product_.products(query / kLanes)) + query % kLanes;
+      FASTPROTO_UNROLL
       for (int64_t way = 0; way < ways_; ++way) products[way] = lane[way * kLanes];
       return product_.lengths(query / kLanes)[query % kLanes];
     } else {
       const R *q = centre_row(query), *mean = saved_.means;
+      std::fill_n(products, padded_, R{0});
       for (int64_t way = 0; batch_.metric == Metric::cosine && way < ways_; ++way, mean += width_) {
         products[way] = sum_terms<R>(width_, [&](int64_t i) { return q[i] * mean[i]; });
       }
@@ -139,29 +128,29 @@ class QueryScorer {
     const R *sizes = mean_lengths_, *scales = mean_scales_;
     if (batch_.metric == Metric::cosine) {
       const R scale = -inverse_norm(length);
-      for (int64_t way = 0; way < ways_; ++way) values[way] = values[way] * scale * scales[way];
+      for_each_class(padded_, [&](int64_t way) {
+        values[way] = scales[way] == 0 ? kInfinity : values[way] * scale * scales[way];
+      });
       return;
     }
     // The expanded form loses the digits of a distance that is small beside the lengths.
-    auto is_close = [&](int64_t way) {
-      return !kExpanded || 32 * (length + values[way]) < length + sizes[way];
-    };
-    int any_close = !kExpanded;
-    for (int64_t way = 0; kExpanded && way < ways_; ++way) {
+    R* slack = weights_;
+    for_each_class(padded_, [&](int64_t way) {
       values[way] = sizes[way] - 2 * values[way];
-      any_close |= is_close(way);
-    }
-    if (any_close) {
-      const R *q = kExpanded ? centre_row(query) : centred_, *mean = saved_.means;
+      slack[way] = 32 * (length + values[way]) - (length + sizes[way]);
+    });
+    if (!kExpanded || least_of(slack, padded_) < 0) {
+      const R *q = centre_row(query), *mean = saved_.means;
       auto term = [&](int64_t i) { return (q[i] - mean[i]) * (q[i] - mean[i]); };
-      for (int64_t way = 0; way < ways_; ++way, mean += width_) {
-        values[way] = is_close(way) ? sum_terms<R>(width_, term) : length + values[way];
+      for (int64_t way = 0; way < padded_; ++way, mean += width_) {
+        const bool direct = kExpanded ? slack[way] < 0 : sizes[way] != kInfinity;
+        values[way] = direct ? sum_terms<R>(width_, term) : length + values[way];
       }
     } else if (!batch_.is_loss() || batch_.metric == Metric::euclidean) {
-      for (int64_t way = 0; way < ways_; ++way) values[way] += length;
+      for_each_class(padded_, [&](int64_t way) { values[way] += length; });
     }
     if (batch_.metric == Metric::euclidean) {
-      for (int64_t way = 0; way < ways_; ++way) values[way] = std::sqrt(values[way]);
+      for_each_class(padded_, [&](int64_t way) { values[way] = std::sqrt(values[way]); });
     }
   }
 
@@ -173,21 +162,16 @@ class QueryScorer {
 
   void find_loss(int64_t number, const R* values) {
     const int64_t label = batch_.query.label(episode_, number);
-    R nearest = kInfinity,
-      before = kInfinity;  // the least of all values, and of those before the label's
-#pragma omp simd reduction(min : nearest, before)
-    for (int32_t way = 0; way < int32_t(ways_); ++way) {
-      const R earlier = way < int32_t(label) ? values[way] : R(kInfinity);
-      nearest = values[way] < nearest ? values[way] : nearest;
-      before = earlier < before ? earlier : before;
-    }
-    R* weights = weights_;
-    exponentiate(values, ways_, nearest, coldness_, weights);
-    const R mass = sum_terms<R>(ways_, [&](int64_t way) { return weights[way]; });
+    const R nearest = least_of(values, padded_);
+    exponentiate(values, padded_, nearest, coldness_, weights_);
+    const R mass = sum_of(weights_, padded_);
     saved_.nearest[number] = nearest;
     saved_.masses[number] = mass;
     saved_.losses[number] = (values[label] - nearest) * coldness_ + std::log(mass);
-    saved_.correct[number] = values[label] == nearest && values[label] < before;
+    // A tie, which takes a mass of 2, goes to the first class.
+    saved_.correct[number] =
+        values[label] == nearest &&
+        (mass < 2 || std::find(values, values + label, nearest) == values + label);
   }
 
   const Batch& batch_;
@@ -198,8 +182,9 @@ class QueryScorer {
   Saved<R> saved_;
   GroupProduct<T> product_;
   Buffer<const T*> rows_;  // this group's, then the next one's
-  Buffer<R> centred_, mean_lengths_, mean_scales_, weights_;
-  std::vector<int64_t> absent_;  // the classes with no support
+  Buffer<R> centred_;
+  const int64_t padded_;  // ways, in whole vectors
+  Buffer<R> mean_lengths_, mean_scales_, values_, weights_;
 };
 
 // Sums in the queries' order, so the threads do not change the result.

@@ -59,13 +59,25 @@ struct Partner {
   static constexpr int at(int lane) { return lane ^ kDistance; }
 };
 
-template <int kDistance = kLanes / 2>
-FASTPROTO_INLINE float sum_lanes(Floats x) {
+// Combines all the lanes of x pairwise. (A lambda with no capture would lose its target in GCC.)
+template <int kDistance = kLanes / 2, class Combine>
+FASTPROTO_INLINE Floats fold_lanes(Floats x, Combine combine) {
   if constexpr (kDistance == 0) {
-    return x[0];
+    return x;
   } else {
-    return sum_lanes<kDistance / 2>(x + shuffle<Partner<kDistance>>(x, x));
+    return fold_lanes<kDistance / 2>(combine(x, shuffle<Partner<kDistance>>(x, x)), combine);
   }
+}
+
+FASTPROTO_INLINE float sum_lanes(Floats x) {
+  return fold_lanes(x, [&](Floats a, Floats b) { return a + b; })[0];
+}
+FASTPROTO_INLINE float min_lanes(Floats x) {
+  return fold_lanes(x, [&](Floats a, Floats b) { return min(a, b); })[0];
+}
+FASTPROTO_INLINE bool any_lane(Ints mask) {
+  return Ints(
+      fold_lanes(Floats(mask), [&](Floats a, Floats b) { return Floats(Ints(a) | Ints(b)); }))[0];
 }
 
 // A sum of products in four chains, taken in turn, so that none waits for the last one's result.
@@ -80,16 +92,6 @@ class DotProduct {
  private:
   Floats a_ = {}, b_ = {}, c_ = {}, d_ = {};
 };
-
-template <int kDistance = kLanes / 2>
-FASTPROTO_INLINE bool any_lane(Ints mask) {
-  if constexpr (kDistance == 0) {
-    return mask[0];
-  } else {
-    return any_lane<kDistance / 2>(mask |
-                                   Ints(shuffle<Partner<kDistance>>(Floats(mask), Floats{})));
-  }
-}
 
 // e^x for x <= 0, to about an ulp. It stops falling at e^-60, so nothing downstream is subnormal.
 FASTPROTO_INLINE Floats exp_nonpositive(Floats x) {

@@ -33,7 +33,7 @@ def run(batch: Batch, with_accuracy: bool = False) -> tuple[Tensor, Tensor | Non
         return _run_reference(batch)
     accuracy = support.new_empty((), dtype=batch.real_dtype) if with_accuracy else None
     if torch.is_grad_enabled():
-        return _Eager.apply(*batch[:3], batch, backend, accuracy), accuracy
+        return _apply_eager(support, batch[1], batch[2], (batch, backend, accuracy)), accuracy
     return _kernel_output(backend, batch, accuracy)[0], accuracy
 
 
@@ -53,28 +53,24 @@ def _run_reference(batch: Batch) -> tuple[Tensor, Tensor | None]:
 
 class _Eager(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        batch, ctx.backend, accuracy = arguments[3:]
-        output, saved = _kernel_output(ctx.backend, batch, accuracy)
-        _save(ctx, batch, saved)
+    def forward(ctx: Any, support: Any, query: Any, temperature: Any, call: Any) -> Tensor:
+        batch, backend, accuracy = call
+        output, saved = _kernel_output(backend, batch, accuracy)
+        ctx.save_for_backward(saved, *batch[:5])
+        ctx.rest = batch[5:], backend
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (batch, saved), wanted = _restore(ctx), ctx.needs_input_grad[:3]
+        (saved, *tensors), (settings, backend) = ctx.saved_tensors, ctx.rest
+        batch, wanted = Batch._make((*tensors, *settings)), ctx.needs_input_grad
         if _needs_reference(grad):
-            return *_reference_gradients(batch, grad, wanted), None, None, None
-        return *_kernel_gradients(ctx.backend, batch, saved, grad, wanted), None, None, None
+            return *_reference_gradients(batch, grad, wanted[:3]), None
+        return *_kernel_gradients(backend, batch, saved, grad, wanted), None
 
 
-def _save(ctx: Any, batch: Batch, saved: Tensor) -> None:
-    ctx.save_for_backward(saved, *batch[:5])
-    ctx.settings = batch[5:]
-
-
-def _restore(ctx: Any) -> tuple[Batch, Tensor]:
-    saved, *tensors = ctx.saved_tensors
-    return Batch(*tensors, *ctx.settings), saved
+# Function.apply's Python wrapper only serves torch.func, which `run` has ruled out.
+_apply_eager = vars(torch._C._FunctionBase)["apply"].__get__(None, _Eager)
 
 
 def _needs_reference(grad: Tensor) -> bool:
@@ -89,7 +85,7 @@ def _reference_gradients(batch: Batch, grad: Tensor, wanted: Sequence[bool]) -> 
     with torch.enable_grad():
         # Views keep the inputs apart, should one be made from another or be the same tensor.
         inputs: list[Any] = [None if x is None else x.view_as(x) for x in batch[:3]]
-        output, _ = reference_loss.forward(Batch(*inputs, *batch[3:]))
+        output, _ = reference_loss.forward(Batch._make([*inputs, *batch[3:]]))
     needed = [x for x, is_wanted in zip(inputs, wanted, strict=True) if is_wanted]
     found = iter(torch.autograd.grad(output, needed, grad, create_graph=keep_graph))
     return [next(found) if is_wanted else None for is_wanted in wanted]
@@ -165,11 +161,13 @@ def _kernels_for(batch: Batch) -> LossKernels:
 def _set_up_op(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    _save(ctx, Batch(*inputs), output[2])
+    ctx.save_for_backward(output[2], *inputs[:5])
+    ctx.settings = inputs[5:]
 
 
 def _differentiate_op(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-    (batch, saved), wanted = _restore(ctx), list(ctx.needs_input_grad[:3])
+    saved, *tensors = ctx.saved_tensors
+    batch, wanted = Batch._make((*tensors, *ctx.settings)), list(ctx.needs_input_grad[:3])
     if grad is None:
         gradients: Gradients = [None] * 3
     elif _needs_reference(grad):

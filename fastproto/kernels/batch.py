@@ -39,8 +39,9 @@ class Batch(NamedTuple):
         if self.query is None:
             *episodes, _, dim = self.support.shape
             return self.support.new_empty((*episodes, self.ways, dim))
-        shape = () if self.mode > LOSSES else self.query.shape[:-1]
-        shape = (*shape, self.ways) if self.mode == LOGITS else shape
+        shape = [] if self.mode > LOSSES else [*self.query.shape[:-1]]
+        if self.mode == LOGITS:
+            shape.append(self.ways)
         return self.support.new_empty(shape, dtype=self.real_dtype)
 
     def layout(self) -> "Layout":
