@@ -83,6 +83,11 @@ struct RealQueries {
 // Returns each class's supports [episodes, ways]. Throws std::invalid_argument for a bad label.
 std::vector<int64_t> count_supports(const Batch& batch);
 
+// Replaces, in place, each episode's labels by their places among its sorted support labels, and
+// returns the most classes in an episode. Throws for a query label that no support has.
+int64_t renumber(int64_t episodes, int64_t* labels, int64_t supports, int64_t* asked,
+                 int64_t queries);
+
 // Asks for huge pages under a large, untouched array, whose first use then costs far less.
 void prefer_huge_pages(void* data, int64_t bytes);
 

@@ -86,6 +86,11 @@ void backward(const Kernels& kernels, const Batch& batch, Address output, Addres
                    threads);
 }
 
+int64_t renumber_labels(int64_t episodes, Address labels, int64_t supports, Address asked,
+                        int64_t queries) {
+  return renumber(episodes, at<int64_t>(labels), supports, at<int64_t>(asked), queries);
+}
+
 double peak(const Kernels& kernels, const Table& table, int threads) {
   return kernels.peak_magnitude(table, threads);
 }
@@ -102,5 +107,6 @@ PYBIND11_MODULE(_native, module) {
       .def("backward", backward, WithoutGil())
       .def("peak_magnitude", peak, WithoutGil());
   module.def("instruction_sets", instruction_sets);
+  module.def("renumber", renumber_labels);
   module.def("sample_episodes", sample, WithoutGil());
 }

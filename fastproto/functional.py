@@ -9,7 +9,7 @@ from fastproto.arrays import FLOAT_DTYPES
 from fastproto.checks import whole_number
 from fastproto.kernels import autograd
 from fastproto.kernels import batch as op
-from fastproto.kernels.batch import PADDING, Batch
+from fastproto.kernels.batch import Batch
 
 Distance = Literal["sqeuclidean", "euclidean", "cosine"]
 Reduction = Literal["mean", "sum", "none"]
@@ -108,7 +108,7 @@ def _batch(
         if mode != op.LOGITS:
             query_labels = _labels("query", query_labels, query)
     if ways is None:
-        support_labels, query_labels, ways = _renumber(support_labels, query_labels)
+        support_labels, query_labels, ways = autograd.renumber(support_labels, query_labels)
     elif type(ways) is not int or ways < 1:
         ways = ways if isinstance(ways, torch.SymInt) else whole_number("ways", ways)
 
@@ -179,26 +179,3 @@ def _labels(owner: str, labels: Tensor | None, rows: Tensor) -> Tensor:
 
 def _kind(value: object) -> str:
     return str(value.dtype) if isinstance(value, Tensor) else type(value).__name__
-
-
-def _renumber(labels: Tensor, asked: Tensor | None) -> tuple[Tensor, Tensor | None, int]:
-    """Replace each episode's labels by their places among its sorted classes; return the most."""
-    ordered = labels.sort().values
-    is_class = ordered != PADDING
-    is_class[..., 1:] &= ordered[..., 1:] != ordered[..., :-1]
-    classes = is_class.cumsum(-1)
-    places = torch.where(ordered == PADDING, PADDING, classes - 1)
-    renumbered = places.gather(-1, torch.searchsorted(ordered, labels))
-    if asked is None:
-        return renumbered, None, max(1, int(classes.max()))
-
-    at = torch.searchsorted(ordered, asked).clamp(max=labels.shape[-1] - 1)
-    is_padding = asked == PADDING
-    unknown = (ordered.gather(-1, at) != asked) & ~is_padding
-    slots = places.gather(-1, at).masked_fill(is_padding, PADDING)
-    if torch.compiler.is_compiling():
-        # Classes with no support change no loss, so a bound on their number keeps the graph whole.
-        return renumbered, slots.masked_fill(unknown, -1), labels.shape[-1]
-    if unknown.any():
-        raise ValueError(f"query_labels holds {int(asked[unknown][0])}, which no support has")
-    return renumbered, slots, max(1, int(classes.max()))

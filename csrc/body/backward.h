@@ -15,8 +15,9 @@ struct Block {
   int64_t stride;
 };
 
-// sums[row] += sum over terms of weights[row, term] * basis[term], for kRows rows of kVectors.
-template <int kRows, int kVectors, class R>
+// Adds to sums[row], or sets it to, the sum over terms of weights[row, term] * basis[term], for
+// kRows rows of kVectors.
+template <bool kAdd, int kRows, int kVectors, class R>
 FASTPROTO_INLINE void combine_tile(Coefficients<R> weights, Block<R> basis, int64_t terms,
                                    Block<R> sums) {
   constexpr int kCount = sizeof(Floats) / sizeof(R);
@@ -39,13 +40,13 @@ FASTPROTO_INLINE void combine_tile(Coefficients<R> weights, Block<R> basis, int6
     FASTPROTO_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       R* to = sums.data + row * sums.stride + v * kCount;
-      store(to, load<V>(to) + tile[row][v]);
+      store(to, kAdd ? load<V>(to) + tile[row][v] : tile[row][v]);
     }
   }
 }
 
 // The same for `rows` rows of `width` channels, a multiple of 16.
-template <int kRows = 6, class R>
+template <bool kAdd, class R, int kRows = 6>
 FASTPROTO_OUTLINE void combine(Coefficients<R> weights, Block<R> basis, int64_t terms,
                                Block<R> sums, int64_t rows, int64_t width) {
   constexpr int kVectors = kRegisters / 8, kCount = sizeof(Floats) / sizeof(R);
@@ -53,17 +54,17 @@ FASTPROTO_OUTLINE void combine(Coefficients<R> weights, Block<R> basis, int64_t 
   for (; rows >= kRows && (kRows < 5 || rows == kRows || rows >= kRows + 3); rows -= kRows) {
     int64_t at = 0;
     for (; at + kVectors * kCount <= width; at += kVectors * kCount) {
-      combine_tile<kRows, kVectors>(weights, {basis.data + at, basis.stride}, terms,
-                                    {sums.data + at, sums.stride});
+      combine_tile<kAdd, kRows, kVectors>(weights, {basis.data + at, basis.stride}, terms,
+                                          {sums.data + at, sums.stride});
     }
     for (; at < width; at += kCount) {
-      combine_tile<kRows, 1>(weights, {basis.data + at, basis.stride}, terms,
-                             {sums.data + at, sums.stride});
+      combine_tile<kAdd, kRows, 1>(weights, {basis.data + at, basis.stride}, terms,
+                                   {sums.data + at, sums.stride});
     }
     weights.data += kRows * weights.row_step, sums.data += kRows * sums.stride;
   }
   if constexpr (kRows > 1) {
-    if (rows) combine<kRows - 1>(weights, basis, terms, sums, rows, width);
+    if (rows) combine<kAdd, R, kRows - 1>(weights, basis, terms, sums, rows, width);
   }
 }
 
@@ -72,7 +73,7 @@ template <class T>
 class Differentiator {
   using R = Real<T>;
   // Queries and channels taken at a time. The odd stride keeps rows off each other's cache sets.
-  static constexpr int64_t kChunk = 24, kChannels = 1024 / sizeof(R), kStride = kChannels + 16;
+  static constexpr int64_t kChunk = 24, kChannels = 512 / sizeof(R), kStride = kChannels + 16;
 
  public:
   Differentiator(const Batch& batch, const Gradients& wanted, const RealQueries& real)
@@ -92,7 +93,6 @@ class Differentiator {
         mean_weights_(padded_),
         mean_scales_(padded_),
         centred_(kChunk * kStride),
-        query_gradients_(kChunk * kStride),
         mean_gradients_(ways_ * width_) {}
 
   void operator()(Span span) {
@@ -217,34 +217,48 @@ class Differentiator {
       for_each_class(padded_, [&](int64_t way) { couplings[way] *= 2; });
     }
     for_each_class(padded_, [&](int64_t way) { mean_weights[way] -= couplings[way]; });
-    return batch_.is_loss() && batch_.metric == Metric::sqeuclidean ? 0
-                                                                    : -sum_of(couplings, padded_);
+    return -sum_of(couplings, padded_);
   }
 
   // Both products, for a chunk of queries and a block of channels that begins `at` into the span.
   void multiply(Span block, int64_t at, const int64_t* numbers, int64_t count) {
     const int64_t padded = round_up(block.count, 16);
+    // A softmax's gradients sum to zero, and with them a, if the distance is squared.
+    const bool has_self_term = !batch_.is_loss() || batch_.metric != Metric::sqeuclidean;
     const R* centre = saved_.centre + block.begin;
-    for (int64_t i = 0; i < count; ++i) {
-      R *centred = centred_ + i * kStride, *gradient = query_gradients_ + i * kStride;
+    for (int64_t i = 0; (wanted_.support || has_self_term) && i < count; ++i) {
+      R* centred = centred_ + i * kStride;
       const T* row = batch_.query.row<T>(block.episode, numbers[i]) + block.begin;
-      const R *values = read_row(row, block.count, centred), weight = query_weights_[i];
+      const R* values = read_row(row, block.count, centred);
 #pragma omp simd
-      for (int64_t c = 0; c < block.count; ++c) {
-        centred[c] = values[c] - centre[c];
-        gradient[c] = weight * centred[c];
-      }
-      for (int64_t c = block.count; c < padded; ++c) centred[c] = gradient[c] = 0;
+      for (int64_t c = 0; c < block.count; ++c) centred[c] = values[c] - centre[c];
+      for (int64_t c = block.count; c < padded; ++c) centred[c] = 0;
     }
     if (wanted_.support) {
-      combine<6, R>({couplings_, 1, padded_}, {centred_, kStride}, count,
-                    {mean_gradients_ + at, width_}, ways_, padded);
+      combine<true, R>({couplings_, 1, padded_}, {centred_, kStride}, count,
+                       {mean_gradients_ + at, width_}, ways_, padded);
     }
     if (!wanted_.query) return;
-    combine<6, R>({couplings_, padded_, 1}, {saved_.means + block.begin, width_}, ways_,
-                  {query_gradients_, kStride}, count, padded);
+
+    const Coefficients<R> couplings{couplings_, padded_, 1};
+    const Block<R> means{saved_.means + block.begin, width_};
+    if constexpr (std::is_same_v<T, R>) {
+      if (!has_self_term && padded == block.count && numbers[count - 1] - numbers[0] == count - 1) {
+        return combine<false>(couplings, means, ways_, {query_gradient(block, numbers[0]), dim_},
+                              count, padded);
+      }
+    }
+    if (has_self_term) {
+      for (int64_t i = 0; i < count; ++i) {
+        R *centred = centred_ + i * kStride, weight = query_weights_[i];
+        for (int64_t c = 0; c < padded; ++c) centred[c] *= weight;
+      }
+      combine<true>(couplings, means, ways_, {centred_, kStride}, count, padded);
+    } else {
+      combine<false>(couplings, means, ways_, {centred_, kStride}, count, padded);
+    }
     for (int64_t i = 0; i < count; ++i) {
-      write_row(query_gradients_ + i * kStride, block.count, query_gradient(block, numbers[i]));
+      write_row(centred_ + i * kStride, block.count, query_gradient(block, numbers[i]));
     }
   }
 
@@ -263,7 +277,7 @@ class Differentiator {
   Buffer<R> couplings_;      // A [kChunk, padded]
   Buffer<R> values_, terms_;
   Buffer<double> mean_weights_;  // b
-  Buffer<R> mean_scales_, centred_, query_gradients_, mean_gradients_;
+  Buffer<R> mean_scales_, centred_, mean_gradients_;
 };
 
 inline void backward(const Batch& batch, const Gradients& wanted, int threads) {

@@ -20,21 +20,31 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 def run(batch: Batch, with_accuracy: bool = False) -> tuple[Tensor, Tensor | None]:
     """Return the batch's output and, if asked, its accuracy."""
     support = batch.support
-    if torch.compiler.is_compiling():
-        if torch._C._are_functorch_transforms_active() or not (support.is_cpu or support.is_cuda):
-            return _run_reference(batch)
+    if torch._C._are_functorch_transforms_active() or not (support.is_cpu or support.is_cuda):
+        return _run_reference(batch)
+    if _is_traced(support) or (batch.query is not None and type(batch.query) not in _PLAIN):
         return _forward_op(*batch)[:2]
     backend = backend_for(support.device)
-    if not isinstance(backend, LossKernels) or torch._C._are_functorch_transforms_active():
-        return _run_reference(batch)
-    if type(support) not in _PLAIN or torch._C._len_torch_dispatch_stack():
-        return _forward_op(*batch)[:2]
-    if torch.autograd.forward_ad._current_level >= 0:
+    if not isinstance(backend, LossKernels) or torch.autograd.forward_ad._current_level >= 0:
         return _run_reference(batch)
     accuracy = support.new_empty((), dtype=batch.real_dtype) if with_accuracy else None
     if torch.is_grad_enabled():
         return _apply_eager(support, batch[1], batch[2], (batch, backend, accuracy)), accuracy
     return _kernel_output(backend, batch, accuracy)[0], accuracy
+
+
+def renumber(labels: Tensor, asked: Tensor | None) -> tuple[Tensor, Tensor | None, int]:
+    """Return both labels as places among each episode's sorted classes, and the most classes."""
+    if _is_traced(labels) or torch._C._are_functorch_transforms_active():
+        return reference_loss.renumber(labels, asked)
+    return backend_for(labels.device).renumber(labels, asked)
+
+
+def _is_traced(tensor: Tensor) -> bool:
+    """Return whether something is watching the ops, or the tensor may have no memory to read."""
+    if torch.compiler.is_compiling() or type(tensor) not in _PLAIN:
+        return True
+    return torch._C._len_torch_dispatch_stack() > 0
 
 
 def _kernel_output(
@@ -154,7 +164,7 @@ def _(grad: Tensor, saved: Tensor, wanted: list[bool], *arguments: Any) -> list[
 def _kernels_for(batch: Batch) -> LossKernels:
     backend = backend_for(batch.support.device)
     if not isinstance(backend, LossKernels):
-        raise RuntimeError(f"fastproto's ops cannot be traced on the {backend.name} back end")
+        raise RuntimeError(f"fastproto's loss cannot be traced on the {backend.name} back end")
     return backend
 
 

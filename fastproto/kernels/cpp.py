@@ -65,6 +65,13 @@ class CppBackend(LossKernels):
         )
         return correct, loss
 
+    def renumber(self, labels: Tensor, asked: Tensor | None) -> tuple[Tensor, Tensor | None, int]:
+        labels, asked = labels.clone(), None if asked is None else asked.clone()
+        supports, queries = labels.shape[-1], 0 if asked is None else asked.shape[-1]
+        episodes = labels.numel() // supports
+        ways = _native.renumber(episodes, labels.data_ptr(), supports, _address(asked), queries)
+        return labels, asked, max(1, ways)
+
     def forward(self, batch: Batch, saved: Tensor, output: Tensor, accuracy: Tensor | None) -> None:
         addresses = output.data_ptr(), _address(accuracy)
         self._kernels.forward(_describe_batch(batch, saved), *addresses, torch.get_num_threads())

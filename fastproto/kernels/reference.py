@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fastproto.kernels import reference_loss
 from fastproto.kernels.batch import Batch
 
 Gradients = list[Tensor | None]  # for the support, the query and the temperature
@@ -57,6 +58,9 @@ class Backend:
             rows = classes.members[rows]
         query.copy_(rows[..., :queries])
         support.copy_(rows[..., queries:])
+
+    def renumber(self, labels: Tensor, asked: Tensor | None) -> tuple[Tensor, Tensor | None, int]:
+        return reference_loss.renumber(labels, asked)
 
     def score_episodes(
         self, table: Table, support: Tensor, query: Tensor, shots: tuple[int, ...]

@@ -29,6 +29,29 @@ def forward(batch: Batch) -> tuple[Tensor, Tensor | None]:
         return _forward(batch)
 
 
+def renumber(labels: Tensor, asked: Tensor | None) -> tuple[Tensor, Tensor | None, int]:
+    """Replace each episode's labels by their places among its sorted classes; return the most."""
+    ordered = labels.sort().values
+    is_class = ordered != PADDING
+    is_class[..., 1:] &= ordered[..., 1:] != ordered[..., :-1]
+    classes = is_class.cumsum(-1)
+    places = torch.where(ordered == PADDING, PADDING, classes - 1)
+    renumbered = places.gather(-1, torch.searchsorted(ordered, labels))
+    if asked is None:
+        return renumbered, None, max(1, int(classes.max()))
+
+    at = torch.searchsorted(ordered, asked).clamp(max=labels.shape[-1] - 1)
+    is_padding = asked == PADDING
+    unknown = (ordered.gather(-1, at) != asked) & ~is_padding
+    slots = places.gather(-1, at).masked_fill(is_padding, PADDING)
+    if torch.compiler.is_compiling():
+        # Classes with no support change no loss, so a bound on their number keeps the graph whole.
+        return renumbered, slots.masked_fill(unknown, -1), labels.shape[-1]
+    if unknown.any():
+        raise ValueError(f"query_labels holds {int(asked[unknown][0])}, which no support has")
+    return renumbered, slots, max(1, int(classes.max()))
+
+
 def check_labels(batch: Batch) -> None:
     labels, asked = batch.support_labels, batch.query_labels
     member = _membership(labels, batch.ways)
