@@ -19,6 +19,7 @@ setup(
             cxx_std=17,
             extra_compile_args=[
                 "-O3",
+                "-fno-wrapv",
                 "-ffp-contract=fast",
                 "-fno-math-errno",
                 "-fno-trapping-math",

@@ -64,7 +64,7 @@ struct Saved {
     lengths = base + at.queries + episode * 3 * queries;
     nearest = lengths + queries;
     masses = nearest + queries;
-    values = base + at.values + episode * queries * ways;
+    values = base + at.values + episode * queries * round_up(ways, 16);
     losses = base + at.partials + episode * queries;
     correct = losses + batch.episodes * queries;
     counted = base + at.totals;

@@ -53,37 +53,31 @@ void score(const Kernels& kernels, const Table& table, Address support, Address 
                          threads);
 }
 
-// Address, rows an episode, elements between episodes and between rows, and the labels' address.
-using RowsArgument = std::array<int64_t, 5>;
+// A batch as fastproto/kernels/cpp.py flattens it: one tuple converts faster than many arguments.
+using FlatBatch = std::array<int64_t, 24>;
 
-Batch make_batch(int dtype, int64_t episodes, int64_t dim, RowsArgument support, RowsArgument query,
-                 int64_t ways, int mode, int metric, double temperature, Address saved,
-                 std::array<int64_t, 7> layout) {
-  auto rows = [&](RowsArgument given) {
-    return LabelledRows{make_table(given[0], dtype, given[1], dim, given[3]), given[2],
-                        at<int64_t>(given[4])};
+Batch unflatten(const FlatBatch& flat, double temperature) {
+  const int64_t dtype = flat[0], episodes = flat[1], dim = flat[2];
+  auto rows = [&](int first) {
+    const int64_t* part = &flat[first];  // address, rows, the two strides, labels
+    return LabelledRows{make_table(part[0], dtype, part[1], dim, part[3]), part[2],
+                        at<int64_t>(part[4])};
   };
-  return {rows(support),
-          rows(query),
-          episodes,
-          ways,
-          Mode(mode),
-          Metric(metric),
-          temperature,
-          at<void>(saved),
-          {layout[0], layout[1], layout[2], layout[3], layout[4], layout[5], layout[6]}};
+  const Layout layout{flat[17], flat[18], flat[19], flat[20], flat[21], flat[22], flat[23]};
+  return {rows(3),          rows(8),     episodes,           flat[13], Mode(flat[14]),
+          Metric(flat[15]), temperature, at<void>(flat[16]), layout};
 }
 
-void forward(const Kernels& kernels, const Batch& batch, Address output, Address accuracy,
-             int threads) {
-  kernels.forward(batch, at<void>(output), at<void>(accuracy), threads);
+void forward(const Kernels& kernels, const FlatBatch& batch, double temperature, Address output,
+             Address accuracy, int threads) {
+  kernels.forward(unflatten(batch, temperature), at<void>(output), at<void>(accuracy), threads);
 }
 
-void backward(const Kernels& kernels, const Batch& batch, Address output, Address support,
-              Address query, Address temperature, int threads) {
-  kernels.backward(batch,
-                   {at<void>(output), at<void>(support), at<void>(query), at<void>(temperature)},
-                   threads);
+void backward(const Kernels& kernels, const FlatBatch& batch, double temperature, Address output,
+              Address of_support, Address of_query, Address of_temperature, int threads) {
+  const Gradients gradients{at<void>(output), at<void>(of_support), at<void>(of_query),
+                            at<void>(of_temperature)};
+  kernels.backward(unflatten(batch, temperature), gradients, threads);
 }
 
 int64_t renumber_labels(int64_t episodes, Address labels, int64_t supports, Address asked,
@@ -99,7 +93,6 @@ double peak(const Kernels& kernels, const Table& table, int threads) {
 
 PYBIND11_MODULE(_native, module) {
   py::class_<Table>(module, "Table").def(py::init(&make_table));
-  py::class_<Batch>(module, "Batch").def(py::init(&make_batch));
   py::class_<Kernels>(module, "Kernels")
       .def_readonly("name", &Kernels::name)
       .def("score_episodes", score, WithoutGil())

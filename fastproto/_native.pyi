@@ -3,30 +3,29 @@
 class Table:
     def __init__(self, data: int, dtype: int, rows: int, dim: int, stride: int, /) -> None: ...
 
-class Batch:
-    def __init__(
-        self,
-        dtype: int,
-        episodes: int,
-        dim: int,
-        support: tuple[int, ...],
-        query: tuple[int, ...],
-        ways: int,
-        mode: int,
-        metric: int,
-        temperature: float,
-        saved: int,
-        layout: tuple[int, ...],
-        /,
-    ) -> None: ...
-
 class Kernels:
     @property
     def name(self) -> str: ...
     def peak_magnitude(self, table: Table, threads: int, /) -> float: ...
-    def forward(self, batch: Batch, output: int, accuracy: int, threads: int, /) -> None: ...
+    def forward(
+        self,
+        batch: tuple[int, ...],
+        temperature: float,
+        output: int,
+        accuracy: int,
+        threads: int,
+        /,
+    ) -> None: ...
     def backward(
-        self, batch: Batch, output: int, support: int, query: int, temperature: int, threads: int, /
+        self,
+        batch: tuple[int, ...],
+        temperature: float,
+        output: int,
+        of_support: int,
+        of_query: int,
+        of_temperature: int,
+        threads: int,
+        /,
     ) -> None: ...
     def score_episodes(
         self,

@@ -126,7 +126,9 @@ def _batch(
         raise TypeError(f"temperature must be a number or a tensor, not {temperature!r}")
     else:
         fixed = op.checked_temperature(float(temperature))
-    return Batch(support, query, learned, support_labels, query_labels, ways, mode, metric, fixed)
+    return op.make_batch(
+        support, query, learned, support_labels, query_labels, ways, mode, metric, fixed
+    )
 
 
 def _option(name: str, value: str, codes: dict[str, int]) -> int:

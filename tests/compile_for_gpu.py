@@ -77,7 +77,7 @@ def launch_losses(backend):
             (labels if mode > op.LOGITS else None),
         )
         temperature = torch.ones(()) if learned else None
-        batch = op.Batch(rows, query, temperature, labels, asked, ways, mode, metric, 1.0)
+        batch = op.make_batch(rows, query, temperature, labels, asked, ways, mode, metric, 1.0)
         saved, output = torch.zeros(1, dtype=batch.real_dtype), batch.new_output()
         backend.forward(batch, saved, output, None if asked is None else saved)
         backend.backward(batch, saved, output, [rows, query, temperature])

@@ -21,7 +21,7 @@ def test_kernels_compile_within_the_hardware_limits(architecture):
     for kernel in kernels:
         # Consumer cards of the sm_80 family have 99 KiB of shared memory.
         assert kernel["shared"] <= (99 if architecture == 80 else 227) * 1024, kernel
-        assert kernel["stack"] <= (512 if architecture == 80 else 320), kernel  # spilled bytes
+        assert kernel["stack"] <= (512 if architecture == 80 else 64), kernel  # spilled bytes
         assert kernel["tensor_cores"] or not kernel["kernel"].startswith("_score"), kernel
         checks_labels = kernel["kernel"].startswith(("_average_classes", "_score_queries"))
         assert kernel["asserts"] == checks_labels, kernel

@@ -16,13 +16,16 @@ DISTANCES = ["sqeuclidean", "euclidean", "cosine"]
 @pytest.fixture(autouse=True)
 def poisoned_memory(monkeypatch):
     """Fills outputs and saved state with NaN, so that whatever a kernel leaves unwritten shows."""
-    new_empty = torch.Tensor.new_empty
 
-    def new_poisoned(*arguments, **options):
-        tensor = new_empty(*arguments, **options)
-        return tensor.fill_(math.nan) if tensor.is_floating_point() else tensor
+    def poisoning(allocate):
+        def allocate_poisoned(*arguments, **options):
+            tensor = allocate(*arguments, **options)
+            return tensor.fill_(math.nan) if tensor.is_floating_point() else tensor
 
-    monkeypatch.setattr(torch.Tensor, "new_empty", new_poisoned)
+        return allocate_poisoned
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoning(torch.Tensor.new_empty))
+    monkeypatch.setattr(torch, "empty_like", poisoning(torch.empty_like))
 
 
 def with_gradients(function, *inputs):

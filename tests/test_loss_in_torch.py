@@ -26,10 +26,10 @@ def test_opcheck(hardware, mode):
     support, labels, query, asked = episodes_on(hardware, 2)
     temperature = torch.tensor(0.5, device=hardware, requires_grad=True)
     rest = (None, None) if mode == op.PROTOTYPES else (query, temperature)
-    batch = op.Batch(
+    batch = op.make_batch(
         support, *rest, labels, asked if mode > op.LOGITS else None, 4, mode, mode % 3, 1.0
     )
-    torch.library.opcheck(torch.ops.fastproto.prototypical.default, tuple(batch))
+    torch.library.opcheck(torch.ops.fastproto.prototypical.default, batch[: op.ARGUMENTS])
 
 
 @pytest.mark.parametrize("distance", ["sqeuclidean", "euclidean", "cosine"])

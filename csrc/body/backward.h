@@ -88,7 +88,6 @@ class Differentiator {
         saved_(batch, 0),
         padded_(round_up(ways_, kLanes)),
         couplings_(kChunk * padded_),
-        values_(kChunk * padded_),
         terms_(padded_),
         mean_weights_(padded_),
         mean_scales_(padded_),
@@ -121,7 +120,7 @@ class Differentiator {
   void pass_over_queries(Span span) {
     const int64_t padded = round_up(span.count, 16);
     const int64_t begin = real_.starts[span.episode], end = real_.starts[span.episode + 1];
-    std::fill_n(&mean_weights_[0], padded_, 0.0);
+    std::fill_n(&mean_weights_[0], padded_, R{0});
     std::fill_n(&mean_scales_[0], padded_, R{0});
     for (int64_t way = 0; way < ways_; ++way) {
       std::fill_n(mean_gradients_ + way * width_, padded, R{0});
@@ -133,9 +132,11 @@ class Differentiator {
     }
     for (int64_t first = begin; first < end; first += kChunk) {
       const int64_t count = std::min(kChunk, end - first), *numbers = &real_.rows[first];
-      for (int64_t i = 0; i < count; ++i) read_query(span.episode, numbers[i], i * padded_);
+      // Step by step over the chunk, so that one query's latency hides behind the next one's work.
       for (int64_t i = 0; i < count; ++i)
-        query_weights_[i] = find_couplings(span, numbers[i], i * padded_);
+        find_slopes(span.episode, numbers[i], couplings_ + i * padded_);
+      for (int64_t i = 0; i < count; ++i)
+        query_weights_[i] = find_couplings(span, numbers[i], couplings_ + i * padded_);
       for (int64_t at = 0; at < span.count; at += kChannels) {
         multiply({span.episode, span.begin + at, std::min(kChannels, span.count - at)}, at, numbers,
                  count);
@@ -148,60 +149,55 @@ class Differentiator {
     }
   }
 
-  // Fetches a query's values, and the gradient that came in for its logits, padded.
-  void read_query(int64_t episode, int64_t number, int64_t at) {
-    auto copy = [&](const R* from, R* to) {
-      std::fill_n(to + padded_ - kLanes, kLanes, R{0});
-      std::copy_n(from, ways_, to);
-    };
-    copy(saved_.values + number * ways_, values_ + at);
-    if (batch_.is_loss()) return;
-    copy(static_cast<const R*>(wanted_.output) + (episode * queries_ + number) * ways_,
-         couplings_ + at);
-  }
-
-  // Writes the loss's gradient with respect to a query's logits.
-  void differentiate_softmax(int64_t episode, int64_t number, const R* values, R* gradients) {
+  // Writes the gradient with respect to a query's logits, over the temperature.
+  void find_slopes(int64_t episode, int64_t number, R* slopes) {
     const R *given = static_cast<const R*>(wanted_.output), *scales = mean_scales_;
-    const R upstream = batch_.mode == Mode::losses ? given[episode * queries_ + number]
+    const int64_t place = episode * queries_ + number;
+    if (!batch_.is_loss()) {
+      given += place * ways_;
+      std::fill_n(slopes + padded_ - kLanes, kLanes, R{0});
+      for (int64_t way = 0; way < ways_; ++way) {
+        const R slope = given[way] * coldness_;
+        slopes[way] = scales[way] != 0 ? slope : 0;
+      }
+      return;
+    }
+    const R upstream = batch_.mode == Mode::losses ? given[place]
                        : batch_.mode == Mode::mean ? *given / *saved_.counted
                                                    : *given;
-    const R weight = upstream / saved_.masses[number];
+    const R weight = upstream * coldness_ / saved_.masses[number];
     const int32_t label = batch_.query.label(episode, number);
-    exponentiate(values, padded_, saved_.nearest[number], coldness_, gradients);
-    for_each_class(padded_, [&](int64_t way) {
-      gradients[way] = (scales[way] != 0) & (int32_t(way) != label) ? gradients[way] * weight : 0;
+    exponentiate(saved_.values + number * padded_, padded_, saved_.nearest[number], coldness_,
+                 slopes);
+    for_each_class(padded_, [&](int32_t way) {
+      const R slope = slopes[way] * weight;
+      slopes[way] = (scales[way] != 0) & (way != label) ? slope : 0;
     });
     // P - 1 as minus the sum of the others, which keeps its digits when P is near 1.
-    const R own = -sum_of(gradients, padded_);
-    for_each_class(padded_, [&](int64_t way) {
-      gradients[way] = int32_t(way) == label ? own : gradients[way];
-    });
+    if (label >= 0 && label < ways_) slopes[label] = -sum_of(slopes, padded_);
   }
 
-  // Writes A_i, adds to b, and returns a_i.
-  R find_couplings(Span span, int64_t number, int64_t at) {
-    R *couplings = couplings_ + at, *values = values_ + at, *terms = terms_;
-    const R *scales = mean_scales_, length = saved_.lengths[number], coldness = coldness_;
+  // Turns the slopes into A_i, adds to b, and returns a_i.
+  R find_couplings(Span span, int64_t number, R* couplings) {
+    const R *values = saved_.values + number * padded_, *scales = mean_scales_;
+    const R length = saved_.lengths[number];
     const bool cosine = batch_.metric == Metric::cosine;
-    if (batch_.is_loss()) differentiate_softmax(span.episode, number, values, couplings);
-    for_each_class(padded_, [&](int64_t way) {  // a scale of zero marks a class with no support
-      couplings[way] = scales[way] != 0 ? couplings[way] * coldness : 0;
-      values[way] = scales[way] != 0 ? values[way] : 0;
-    });
+    R* terms = terms_;
     auto weigh_values = [&](R shift) {
-      for_each_class(padded_,
-                     [&](int64_t way) { terms[way] = couplings[way] * (values[way] + shift); });
+      for_each_class(padded_, [&](int32_t way) {
+        const R term = couplings[way] * (values[way] + shift);
+        terms[way] = scales[way] != 0 ? term : 0;
+      });
       return sum_of(terms, padded_);
     };
     if (wanted_.temperature && span.begin == 0) {
       static_cast<R*>(wanted_.temperature)[span.episode * queries_ + number] =
-          coldness * weigh_values(batch_.is_loss() ? -saved_.nearest[number] : cosine);
+          coldness_ * weigh_values(batch_.is_loss() ? -saved_.nearest[number] : cosine);
     }
-    double* mean_weights = mean_weights_;
+    R* mean_weights = mean_weights_;
     if (cosine) {
       const R scale = inverse_norm(length), pull = weigh_values(0);
-      for_each_class(padded_, [&](int64_t way) {
+      for_each_class(padded_, [&](int32_t way) {
         mean_weights[way] += terms[way] * scales[way] * scales[way];
         couplings[way] *= scale * scales[way];
       });
@@ -210,23 +206,24 @@ class Differentiator {
     if (batch_.metric == Metric::euclidean) {
       // A distance within rounding of zero has no direction, and gets the subgradient 0.
       const R least = 4 * std::numeric_limits<R>::epsilon() * std::sqrt(length);
-      for_each_class(padded_, [&](int64_t way) {
-        couplings[way] = values[way] <= least ? 0 : couplings[way] / values[way];
+      for_each_class(padded_, [&](int32_t way) {
+        const R coupling = couplings[way] / values[way];
+        mean_weights[way] -= couplings[way] = values[way] <= least ? 0 : coupling;
       });
     } else {
-      for_each_class(padded_, [&](int64_t way) { couplings[way] *= 2; });
+      for_each_class(padded_, [&](int32_t way) { mean_weights[way] -= couplings[way] *= 2; });
     }
-    for_each_class(padded_, [&](int64_t way) { mean_weights[way] -= couplings[way]; });
-    return -sum_of(couplings, padded_);
+    return has_self_term() ? -sum_of(couplings, padded_) : 0;
   }
+
+  // A softmax's gradients sum to zero, and with them a, if the distance is squared.
+  bool has_self_term() const { return !batch_.is_loss() || batch_.metric != Metric::sqeuclidean; }
 
   // Both products, for a chunk of queries and a block of channels that begins `at` into the span.
   void multiply(Span block, int64_t at, const int64_t* numbers, int64_t count) {
     const int64_t padded = round_up(block.count, 16);
-    // A softmax's gradients sum to zero, and with them a, if the distance is squared.
-    const bool has_self_term = !batch_.is_loss() || batch_.metric != Metric::sqeuclidean;
     const R* centre = saved_.centre + block.begin;
-    for (int64_t i = 0; (wanted_.support || has_self_term) && i < count; ++i) {
+    for (int64_t i = 0; (wanted_.support || has_self_term()) && i < count; ++i) {
       R* centred = centred_ + i * kStride;
       const T* row = batch_.query.row<T>(block.episode, numbers[i]) + block.begin;
       const R* values = read_row(row, block.count, centred);
@@ -243,12 +240,13 @@ class Differentiator {
     const Coefficients<R> couplings{couplings_, padded_, 1};
     const Block<R> means{saved_.means + block.begin, width_};
     if constexpr (std::is_same_v<T, R>) {
-      if (!has_self_term && padded == block.count && numbers[count - 1] - numbers[0] == count - 1) {
+      if (!has_self_term() && padded == block.count &&
+          numbers[count - 1] - numbers[0] == count - 1) {
         return combine<false>(couplings, means, ways_, {query_gradient(block, numbers[0]), dim_},
                               count, padded);
       }
     }
-    if (has_self_term) {
+    if (has_self_term()) {
       for (int64_t i = 0; i < count; ++i) {
         R *centred = centred_ + i * kStride, weight = query_weights_[i];
         for (int64_t c = 0; c < padded; ++c) centred[c] *= weight;
@@ -275,9 +273,10 @@ class Differentiator {
   R query_weights_[kChunk];  // a
   const int64_t padded_;     // ways, in whole vectors
   Buffer<R> couplings_;      // A [kChunk, padded]
-  Buffer<R> values_, terms_;
-  Buffer<double> mean_weights_;  // b
-  Buffer<R> mean_scales_, centred_, mean_gradients_;
+  Buffer<R> terms_;
+  Buffer<R> mean_weights_;  // b
+  Buffer<R> mean_scales_;   // 1 / |p|, and zero for a class with no support
+  Buffer<R> centred_, mean_gradients_;
 };
 
 inline void backward(const Batch& batch, const Gradients& wanted, int threads) {

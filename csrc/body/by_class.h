@@ -1,4 +1,4 @@
-// Arithmetic along one query's classes. Arrays are aligned, and padded to whole vectors.
+// Arithmetic along one query's classes. Arrays are padded to whole vectors.
 
 FASTPROTO_INLINE float sum_of(const float* values, int64_t count) {
   Floats total = {};
@@ -33,8 +33,7 @@ FASTPROTO_INLINE void exponentiate(const double* values, int64_t count, double n
 // Calls visit(i) for i < count, in a form that becomes whole vectors with no remainder.
 template <class Visit>
 FASTPROTO_INLINE void for_each_class(int64_t count, Visit visit) {
-  for (int64_t at = 0; at < count; at += kLanes) {
-#pragma omp simd
-    for (int lane = 0; lane < kLanes; ++lane) visit(at + lane);
-  }
+  const int32_t whole = count / kLanes * kLanes;
+#pragma omp simd simdlen(kLanes)
+  for (int32_t way = 0; way < whole; ++way) visit(way);
 }

@@ -52,7 +52,6 @@ class QueryScorer {
         padded_(round_up(ways_, kLanes)),
         mean_lengths_(padded_),
         mean_scales_(padded_),
-        values_(group_ * padded_),
         weights_(padded_) {}
 
   // Scores the first group of the `left` queries whose numbers start at `numbers`.
@@ -69,14 +68,11 @@ class QueryScorer {
                         rows_ + group_, ahead);
     }
     // Step by step over the group, so that one query's latency hides behind the next one's work.
-    for (int64_t i = 0; i < count; ++i)
-      saved_.lengths[numbers[i]] = multiply(i, values_ + i * padded_);
-    for (int64_t i = 0; i < count; ++i)
-      measure(i, saved_.lengths[numbers[i]], values_ + i * padded_);
+    auto values = [&](int64_t i) { return saved_.values + numbers[i] * padded_; };
+    for (int64_t i = 0; i < count; ++i) saved_.lengths[numbers[i]] = multiply(i, values(i));
+    for (int64_t i = 0; i < count; ++i) measure(i, saved_.lengths[numbers[i]], values(i));
     for (int64_t i = 0; i < count; ++i) {
-      const R* values = values_ + i * padded_;
-      std::copy_n(values, ways_, saved_.values + numbers[i] * ways_);
-      batch_.is_loss() ? find_loss(numbers[i], values) : write_logits(numbers[i], values);
+      batch_.is_loss() ? find_loss(numbers[i], values(i)) : write_logits(numbers[i], values(i));
     }
   }
 
@@ -128,14 +124,14 @@ class QueryScorer {
     const R *sizes = mean_lengths_, *scales = mean_scales_;
     if (batch_.metric == Metric::cosine) {
       const R scale = -inverse_norm(length);
-      for_each_class(padded_, [&](int64_t way) {
+      for_each_class(padded_, [&](int32_t way) {
         values[way] = scales[way] == 0 ? kInfinity : values[way] * scale * scales[way];
       });
       return;
     }
     // The expanded form loses the digits of a distance that is small beside the lengths.
     R* slack = weights_;
-    for_each_class(padded_, [&](int64_t way) {
+    for_each_class(padded_, [&](int32_t way) {
       values[way] = sizes[way] - 2 * values[way];
       slack[way] = 32 * (length + values[way]) - (length + sizes[way]);
     });
@@ -147,10 +143,10 @@ class QueryScorer {
         values[way] = direct ? sum_terms<R>(width_, term) : length + values[way];
       }
     } else if (!batch_.is_loss() || batch_.metric == Metric::euclidean) {
-      for_each_class(padded_, [&](int64_t way) { values[way] += length; });
+      for_each_class(padded_, [&](int32_t way) { values[way] += length; });
     }
     if (batch_.metric == Metric::euclidean) {
-      for_each_class(padded_, [&](int64_t way) { values[way] = std::sqrt(values[way]); });
+      for_each_class(padded_, [&](int32_t way) { values[way] = std::sqrt(values[way]); });
     }
   }
 
@@ -184,7 +180,7 @@ class QueryScorer {
   Buffer<const T*> rows_;  // this group's, then the next one's
   Buffer<R> centred_;
   const int64_t padded_;  // ways, in whole vectors
-  Buffer<R> mean_lengths_, mean_scales_, values_, weights_;
+  Buffer<R> mean_lengths_, mean_scales_, weights_;
 };
 
 // Sums in the queries' order, so the threads do not change the result.
@@ -212,7 +208,8 @@ inline void forward_as(const Batch& batch, void* output, void* accuracy, int thr
     std::copy_n(&counts[episode * batch.ways], batch.ways, Saved<R>(batch, episode).counts);
   }
   T* means = batch.mode == Mode::prototypes ? static_cast<T*>(output) : nullptr;
-  for_each_span(batch, threads, [&] { return Averager<T>(batch, means); });
+  const int64_t elements = batch.episodes * batch.support.table.rows * batch.support.table.dim;
+  for_each_span(batch, elements < 32'768 ? 1 : threads, [&] { return Averager<T>(batch, means); });
   if (means) return;
 
   const RealQueries real(batch);

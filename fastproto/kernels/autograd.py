@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from fastproto.kernels import backend_for, reference_loss
-from fastproto.kernels.batch import Batch
+from fastproto.kernels.batch import ARGUMENTS, Batch, make_batch
 from fastproto.kernels.reference import Gradients, LossKernels
 
+_DENSE = torch.contiguous_format
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
@@ -23,7 +24,7 @@ def run(batch: Batch, with_accuracy: bool = False) -> tuple[Tensor, Tensor | Non
     if torch._C._are_functorch_transforms_active() or not (support.is_cpu or support.is_cuda):
         return _run_reference(batch)
     if _is_traced(support) or (batch.query is not None and type(batch.query) not in _PLAIN):
-        return _forward_op(*batch)[:2]
+        return _forward_op(*batch[:ARGUMENTS])[:2]
     backend = backend_for(support.device)
     if not isinstance(backend, LossKernels) or torch.autograd.forward_ad._current_level >= 0:
         return _run_reference(batch)
@@ -50,7 +51,7 @@ def _is_traced(tensor: Tensor) -> bool:
 def _kernel_output(
     backend: LossKernels, batch: Batch, accuracy: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    saved = batch.support.new_empty(batch.layout().size, dtype=batch.real_dtype)
+    saved = batch.support.new_empty(batch.layout.size, dtype=batch.real_dtype)
     output = batch.new_output()
     backend.forward(batch, saved, output, accuracy)
     return output, saved
@@ -105,9 +106,13 @@ def _kernel_gradients(
     backend: LossKernels, batch: Batch, saved: Tensor, grad: Tensor, wanted: Sequence[bool]
 ) -> Gradients:
     support, query = batch.support, batch.query
-    gradients: Gradients = [support.new_empty(support.shape) if wanted[0] else None, None, None]
+    gradients: Gradients = [
+        torch.empty_like(support, memory_format=_DENSE) if wanted[0] else None,
+        None,
+        None,
+    ]
     if query is not None:
-        gradients[1] = query.new_empty(query.shape) if wanted[1] else None
+        gradients[1] = torch.empty_like(query, memory_format=_DENSE) if wanted[1] else None
         gradients[2] = saved.new_zeros(query.shape[:-1]) if wanted[2] else None
     backend.backward(batch, saved, grad.contiguous(), gradients)
     return [*gradients[:2], None if gradients[2] is None else gradients[2].sum()]
@@ -127,19 +132,19 @@ _TAGS = (torch.Tag.needs_exact_strides,)
     tags=_TAGS,
 )
 def _forward_op(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    batch = Batch(*arguments)
+    batch = make_batch(*arguments)
     accuracy = batch.support.new_zeros((), dtype=batch.real_dtype)
     # An op's outputs must not hold stray memory, so the saved state starts as zeros.
-    saved, output = accuracy.new_zeros(batch.layout().size), batch.new_output()
+    saved, output = accuracy.new_zeros(batch.layout.size), batch.new_output()
     _kernels_for(batch).forward(batch, saved, output, accuracy)
     return output, accuracy, saved
 
 
 @_forward_op.register_fake
 def _(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    batch = Batch(*arguments)
+    batch = make_batch(*arguments)
     accuracy = batch.support.new_empty((), dtype=batch.real_dtype)
-    return batch.new_output(), accuracy, accuracy.new_empty(batch.layout().size)
+    return batch.new_output(), accuracy, accuracy.new_empty(batch.layout.size)
 
 
 @torch.library.custom_op(
@@ -149,7 +154,7 @@ def _(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     tags=_TAGS,
 )
 def _backward_op(grad: Tensor, saved: Tensor, wanted: list[bool], *arguments: Any) -> list[Tensor]:
-    batch = Batch(*arguments)
+    batch = make_batch(*arguments)
     gradients = _kernel_gradients(_kernels_for(batch), batch, saved, grad, wanted)
     return [gradient for gradient in gradients if gradient is not None]
 
@@ -177,13 +182,13 @@ def _set_up_op(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> Non
 
 def _differentiate_op(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
     saved, *tensors = ctx.saved_tensors
-    batch, wanted = Batch._make((*tensors, *ctx.settings)), list(ctx.needs_input_grad[:3])
+    batch, wanted = make_batch(*tensors, *ctx.settings), list(ctx.needs_input_grad[:3])
     if grad is None:
         gradients: Gradients = [None] * 3
     elif _needs_reference(grad):
         gradients = _reference_gradients(batch, grad, wanted)
     else:
-        found = iter(_backward_op(grad, saved, wanted, *batch))
+        found = iter(_backward_op(grad, saved, wanted, *batch[:ARGUMENTS]))
         gradients = [next(found) if is_wanted else None for is_wanted in wanted]
     return *gradients, *[None] * 6
 

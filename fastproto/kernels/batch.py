@@ -1,7 +1,7 @@
 """The arguments and the saved state of the differentiable op. csrc/batch.h is its other half."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +10,25 @@ PADDING = -100
 PROTOTYPES, LOGITS, LOSSES, SUM, MEAN = range(5)  # what the op returns
 SQEUCLIDEAN, EUCLIDEAN, COSINE = range(3)
 SMALLEST_NORM = 1e-8  # the cosine's divisor
+
+
+class Layout(NamedTuple):
+    """Where each part of the saved state begins, in one flat tensor of `real_dtype`.
+
+    It opens with each episode's centre [B, width], which is zero for the cosine.
+    """
+
+    width: int  # D, padded with zeros
+    means: int  # [B, ways, width], less the centre
+    classes: int  # [B, 2, ways]: the supports in each class, and its mean's squared length
+    queries: int  # [B, 3, Q]: squared length, least value, and the softmax's sum relative to that
+    values: int  # [B, Q, ways], with room to pad: distances, less a constant in a loss, or -cos
+    partials: int  # [3, B * Q]: room for sums of losses, correct queries and counted queries
+    totals: int  # [2]: the counted queries, and the GPU's count of finished programs
+
+    @property
+    def size(self) -> int:
+        return self.totals + 2
 
 
 class Batch(NamedTuple):
@@ -24,55 +43,39 @@ class Batch(NamedTuple):
     mode: int
     metric: int
     temperature: float
+    sizes: tuple[int, int, int, int]  # episodes, each one's supports and queries, and D
+    layout: Layout
 
     @property
     def real_dtype(self) -> torch.dtype:
         return torch.float64 if self.support.dtype == torch.float64 else torch.float32
 
-    def sizes(self) -> tuple[int, int, int, int]:
-        """Return the episodes, each one's supports and queries, and D."""
-        *episodes, supports, dim = self.support.shape
-        queries = 0 if self.query is None else self.query.shape[-2]
-        return episodes[0] if episodes else 1, supports, queries, dim
-
     def new_output(self) -> Tensor:
         if self.query is None:
-            *episodes, _, dim = self.support.shape
-            return self.support.new_empty((*episodes, self.ways, dim))
+            return self.support.new_empty((*self.support.shape[:-2], self.ways, self.sizes[3]))
         shape = [] if self.mode > LOSSES else [*self.query.shape[:-1]]
         if self.mode == LOGITS:
             shape.append(self.ways)
         return self.support.new_empty(shape, dtype=self.real_dtype)
 
-    def layout(self) -> "Layout":
-        episodes, _, queries, dim = self.sizes()
-        width = (dim + 15) // 16 * 16
-        means = episodes * width
-        classes = means * (1 + self.ways)
-        per_query = classes + episodes * 2 * self.ways
-        values = per_query + episodes * 3 * queries
-        partials = values + episodes * queries * self.ways
-        totals = partials + 3 * episodes * queries
-        return Layout(width, means, classes, per_query, values, partials, totals)
+
+ARGUMENTS = 9  # the fields of a Batch that `make_batch` takes; the rest follow from them
 
 
-class Layout(NamedTuple):
-    """Where each part of the saved state begins, in one flat tensor of `real_dtype`.
-
-    It opens with each episode's centre [B, width], which is zero for the cosine.
-    """
-
-    width: int  # D, padded with zeros
-    means: int  # [B, ways, width], less the centre
-    classes: int  # [B, 2, ways]: the supports in each class, and its mean's squared length
-    queries: int  # [B, 3, Q]: squared length, least value, and the softmax's sum relative to that
-    values: int  # [B, Q, ways]: distances, less a constant a row in a loss; -cos for the cosine
-    partials: int  # [3, B * Q]: room for sums of losses, correct queries and counted queries
-    totals: int  # [2]: the counted queries, and the GPU's count of finished programs
-
-    @property
-    def size(self) -> int:
-        return self.totals + 2
+def make_batch(*arguments: Any) -> Batch:
+    shape, query, ways = arguments[0].shape, arguments[1], arguments[5]
+    episodes, dim = shape[0] if len(shape) == 3 else 1, shape[-1]
+    queries = 0 if query is None else query.shape[-2]
+    width = (dim + 15) // 16 * 16
+    means = episodes * width
+    classes = means * (1 + ways)
+    per_query = classes + episodes * 2 * ways
+    values = per_query + episodes * 3 * queries
+    partials = values + episodes * queries * ((ways + 15) // 16 * 16)
+    totals = partials + 3 * episodes * queries
+    layout = Layout(width, means, classes, per_query, values, partials, totals)
+    arguments += ((episodes, shape[-2], queries, dim), layout)
+    return Batch(*arguments)
 
 
 def checked_temperature(value: float) -> float:

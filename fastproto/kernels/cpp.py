@@ -73,42 +73,32 @@ class CppBackend(LossKernels):
         return labels, asked, max(1, ways)
 
     def forward(self, batch: Batch, saved: Tensor, output: Tensor, accuracy: Tensor | None) -> None:
-        addresses = output.data_ptr(), _address(accuracy)
-        self._kernels.forward(_describe_batch(batch, saved), *addresses, torch.get_num_threads())
+        flat, temperature = _flatten(batch, saved)
+        threads = torch.get_num_threads()
+        self._kernels.forward(flat, temperature, output.data_ptr(), _address(accuracy), threads)
 
     def backward(self, batch: Batch, saved: Tensor, grad: Tensor, gradients: Gradients) -> None:
-        support, query, temperature = map(_address, gradients)
-        addresses = grad.data_ptr(), support, query, temperature
-        self._kernels.backward(_describe_batch(batch, saved), *addresses, torch.get_num_threads())
+        flat, temperature = _flatten(batch, saved)
+        support, query, learned = map(_address, gradients)
+        threads = torch.get_num_threads()
+        self._kernels.backward(flat, temperature, grad.data_ptr(), support, query, learned, threads)
 
 
 def _address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-def _describe_rows(rows: Tensor | None, count: int, labels: Tensor | None) -> tuple[int, ...]:
-    if rows is None:
-        return 0, 0, 0, 0, 0
-    strides = rows.stride()
-    return rows.data_ptr(), count, strides[0], strides[-2], _address(labels)
-
-
-def _describe_batch(batch: Batch, saved: Tensor) -> _native.Batch:
-    support, query, learned, support_labels, query_labels, ways, mode, metric, temperature = batch
-    episodes, supports, queries, dim = batch.sizes()
-    return _native.Batch(
-        DTYPE_CODES[support.dtype],
-        episodes,
-        dim,
-        _describe_rows(support, supports, support_labels),
-        _describe_rows(query, queries, query_labels),
-        ways,
-        mode,
-        metric,
-        temperature if learned is None else checked_temperature(learned.item()),
-        saved.data_ptr(),
-        batch.layout(),
-    )
+def _flatten(batch: Batch, saved: Tensor) -> tuple[tuple[int, ...], float]:
+    support, query, learned, labels, asked, ways, mode, metric, temperature, sizes, layout = batch
+    episodes, supports, queries, dim = sizes
+    steps, query_steps = support.stride(), (0, 0) if query is None else query.stride()
+    flat = (
+        DTYPE_CODES[support.dtype], episodes, dim,
+        support.data_ptr(), supports, steps[0], steps[-2], labels.data_ptr(),
+        _address(query), queries, query_steps[0], query_steps[-2], _address(asked),
+        ways, mode, metric, saved.data_ptr(), *layout,
+    )  # fmt: skip
+    return flat, temperature if learned is None else checked_temperature(learned.item())
 
 
 def _describe(rows: Tensor) -> _native.Table:

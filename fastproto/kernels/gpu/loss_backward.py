@@ -35,14 +35,14 @@ _ROWS = 32
 
 
 def backward(batch: Batch, saved: Tensor, grad: Tensor, gradients: Gradients) -> None:
-    episodes, supports, queries, dim = batch.sizes()
+    episodes, supports, queries, dim = batch.sizes
     tile_ways, depth = tile_size(batch.ways, 16, 32), 256 // saved.itemsize
     class_tiles = 0 if gradients[0] is None else ceil_div(batch.ways, tile_ways)
     query_tiles = 0 if gradients[1] is None and gradients[2] is None else ceil_div(queries, _ROWS)
     _differentiate[(episodes * (class_tiles + query_tiles) * ceil_div(dim, depth),)](
         batch.query, *row_steps(batch.query), batch.support_labels, batch.query_labels,
         batch.learned_temperature, batch.temperature, saved, grad, *gradients, dim, episodes,
-        batch.ways, supports, queries, *batch.layout(), MODE=batch.mode, METRIC=batch.metric,
+        batch.ways, supports, queries, *batch.layout, MODE=batch.mode, METRIC=batch.metric,
         ROWS=_ROWS, WAYS=tile_ways, DEPTH=depth, num_stages=2,
     )  # fmt: skip
 

@@ -29,8 +29,8 @@ _ASSERTING = {"debug": True, "sanitize_overflow": False}
 
 
 def forward(batch: Batch, saved: Tensor, output: Tensor, accuracy: Tensor | None) -> None:
-    episodes, supports, queries, dim = batch.sizes()
-    at, ways, query = batch.layout(), batch.ways, batch.query
+    episodes, supports, queries, dim = batch.sizes
+    at, ways, query = batch.layout, batch.ways, batch.query
     tile_ways = tile_size(ways, 16, 32)
     _average_classes[episodes * ceil_div(ways, tile_ways), ceil_div(dim, 64)](
         batch.support, *row_steps(batch.support), batch.support_labels, saved,
