@@ -89,6 +89,32 @@ double peak(const Kernels& kernels, const Table& table, int threads) {
   return kernels.peak_magnitude(table, threads);
 }
 
+void add_class_sums(const Kernels& kernels, const Table& table, Address classes, Address sums,
+                    int threads) {
+  kernels.add_class_sums(table, at<int64_t>(classes), at<double>(sums), threads);
+}
+
+void hash_rows(const Kernels& kernels, const Table& table, Address multipliers, Address hashes,
+               int threads) {
+  kernels.hash_rows(table, at<uint32_t>(multipliers), at<uint64_t>(hashes), threads);
+}
+
+void project(const Kernels& kernels, const Table& table, Address numbers, int64_t episodes,
+             int64_t rows, Address directions, int64_t columns, Address products, int threads) {
+  kernels.project({table, at<int64_t>(numbers), episodes, rows, at<float>(directions), columns,
+                   at<float>(products)},
+                  threads);
+}
+
+void train_heads(const Kernels& kernels, Address features, Address weights, Address order,
+                 std::array<int64_t, 5> sizes, std::array<float, 5> descent, int threads) {
+  const auto [episodes, rows, dim, ways, epochs] = sizes;
+  const auto [rate, momentum, dampening, decay, cosine_scale] = descent;
+  kernels.train_heads({at<float>(features), at<float>(weights), at<int32_t>(order), episodes, rows,
+                       dim, ways, epochs, rate, momentum, dampening, decay, cosine_scale},
+                      threads);
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
@@ -98,6 +124,10 @@ PYBIND11_MODULE(_native, module) {
       .def("score_episodes", score, WithoutGil())
       .def("forward", forward, WithoutGil())
       .def("backward", backward, WithoutGil())
+      .def("add_class_sums", add_class_sums, WithoutGil())
+      .def("hash_rows", hash_rows, WithoutGil())
+      .def("project", project, WithoutGil())
+      .def("train_heads", train_heads, WithoutGil())
       .def("peak_magnitude", peak, WithoutGil());
   module.def("instruction_sets", instruction_sets);
   module.def("renumber", renumber_labels);

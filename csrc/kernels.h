@@ -29,12 +29,33 @@ struct ScoreJob {
   double* loss;                // out [shots, episodes], summed over the queries
 };
 
+struct ProjectJob {
+  Table table;
+  const int64_t* numbers;  // [episodes, rows]
+  int64_t episodes, rows;
+  const float* directions;  // [episodes, columns, dim padded to 16], on a 64-byte boundary
+  int64_t columns;
+  float* products;  // out [episodes, rows, columns]
+};
+
+struct DescentJob {
+  const float* features;  // [episodes, rows, dim]
+  float* weights;         // in and out [episodes, ways, dim + 1]
+  const int32_t* order;   // [epochs, rows]
+  int64_t episodes, rows, dim, ways, epochs;
+  float rate, momentum, dampening, decay, cosine_scale;
+};
+
 struct Kernels {
   const char* name;
   void (*score_episodes)(const ScoreJob&, int threads);
   void (*forward)(const Batch&, void* output, void* accuracy, int threads);
   void (*backward)(const Batch&, const Gradients&, int threads);
   double (*peak_magnitude)(const Table&, int threads);
+  void (*add_class_sums)(const Table&, const int64_t* classes, double* sums, int threads);
+  void (*hash_rows)(const Table&, const uint32_t* multipliers, uint64_t* hashes, int threads);
+  void (*project)(const ProjectJob&, int threads);
+  void (*train_heads)(const DescentJob&, int threads);
 };
 
 extern const Kernels kAvx512, kAvx2, kBaseline;

@@ -5,9 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fastproto import compat as compat
+    from fastproto import heads as heads
     from fastproto import nn as nn
+    from fastproto import theory as theory
     from fastproto.bank import FeatureBank as FeatureBank
     from fastproto.bank import load as load
+    from fastproto.comparison import Comparison as Comparison
+    from fastproto.comparison import compare as compare
+    from fastproto.diagnosis import Diagnosis as Diagnosis
+    from fastproto.diagnosis import diagnose as diagnose
     from fastproto.episodes import Episodes as Episodes
     from fastproto.evaluation import evaluate as evaluate
     from fastproto.functional import prototypes as prototypes
@@ -17,6 +23,15 @@ if TYPE_CHECKING:
     from fastproto.results import Difference as Difference
     from fastproto.results import Result as Result
     from fastproto.sampler import EpisodeSampler as EpisodeSampler
+    from fastproto.stats import ClassStats as ClassStats
+    from fastproto.stats import class_stats as class_stats
+    from fastproto.transforms import EST as EST
+    from fastproto.transforms import L2 as L2
+    from fastproto.transforms import LDA as LDA
+    from fastproto.transforms import PCA as PCA
+    from fastproto.transforms import Center as Center
+    from fastproto.transforms import Chain as Chain
+    from fastproto.transforms import Transform as Transform
 
 __version__ = "0.1.0"
 
@@ -33,8 +48,21 @@ _MODULE_OF = {
     "prototypical_logits": "functional",
     "prototypical_loss": "functional",
     "spread": "ranks",
+    "Comparison": "comparison",
+    "compare": "comparison",
+    "Diagnosis": "diagnosis",
+    "diagnose": "diagnosis",
+    "ClassStats": "stats",
+    "class_stats": "stats",
+    "EST": "transforms",
+    "LDA": "transforms",
+    "PCA": "transforms",
+    "L2": "transforms",
+    "Center": "transforms",
+    "Chain": "transforms",
+    "Transform": "transforms",
 }
-_SUBMODULES = ["compat", "nn"]
+_SUBMODULES = ["compat", "heads", "nn", "theory"]
 __all__ = [*_MODULE_OF, *_SUBMODULES]
 
 

@@ -27,6 +27,30 @@ class Kernels:
         threads: int,
         /,
     ) -> None: ...
+    def add_class_sums(self, table: Table, classes: int, sums: int, threads: int, /) -> None: ...
+    def hash_rows(self, table: Table, multipliers: int, hashes: int, threads: int, /) -> None: ...
+    def project(
+        self,
+        table: Table,
+        numbers: int,
+        episodes: int,
+        rows: int,
+        directions: int,
+        columns: int,
+        products: int,
+        threads: int,
+        /,
+    ) -> None: ...
+    def train_heads(
+        self,
+        features: int,
+        weights: int,
+        order: int,
+        sizes: tuple[int, ...],
+        descent: tuple[float, ...],
+        threads: int,
+        /,
+    ) -> None: ...
     def score_episodes(
         self,
         table: Table,

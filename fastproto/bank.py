@@ -1,8 +1,9 @@
 """Labelled features, checked and indexed once."""
 
 import copy
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -10,9 +11,11 @@ import torch
 from torch import Tensor
 
 from fastproto.arrays import as_table, as_tensor, join_rows
-from fastproto.checks import first_few, whole_number
+from fastproto.checks import checked_device, first_few, require_memory, whole_number
 from fastproto.classes import ClassIndex, label_array
 from fastproto.io.npz import BankArrays, read_npz, write_npz
+from fastproto.kernels import Table, backend_for
+from fastproto.kernels.linalg import without_autocast
 
 PARTS = ("train", "val", "test")
 
@@ -56,10 +59,7 @@ class FeatureBank:
     @property
     def features(self) -> Tensor:
         """The rows [n, D] of this bank's classes, in their original order."""
-        rows = self.table.rows
-        return (
-            rows if len(self) == len(rows) else rows[torch.from_numpy(np.sort(self.index.rows()))]
-        )
+        return self.read(np.sort(self.index.rows()))
 
     @property
     def labels(self) -> np.ndarray:
@@ -84,13 +84,8 @@ class FeatureBank:
 
     def to(self, device: str | torch.device) -> Self:
         """Return this bank with its rows on `device`."""
-        try:
-            target = torch.empty(0, device=device).device
-        except (RuntimeError, AssertionError, ImportError) as error:
-            reason = str(error).partition("\n")[0]
-            raise ValueError(f"device {str(device)!r} cannot be used: {reason}") from None
         moved = copy.copy(self)
-        moved.table = self.table._replace(rows=self.table.rows.to(target))
+        moved.table = self.table._replace(rows=self.table.rows.to(checked_device(device)))
         return moved
 
     def select(self, split: str) -> Self:
@@ -120,6 +115,42 @@ class FeatureBank:
         if names.dtype == object:  # mixed kinds of label, which only a pickle could keep
             names = np.array([str(name) for name in names])
         write_npz(path, BankArrays(features, positions[positions >= 0], names, self._parts))
+
+    def read(self, numbers: np.ndarray) -> Tensor:
+        """Return the rows with these numbers, without a copy if they are adjacent."""
+        if (np.diff(numbers) == 1).all():
+            return self.table.rows[numbers[0] : numbers[-1] + 1]
+        return self.table.rows.index_select(0, torch.from_numpy(numbers).to(self.device))
+
+    def in_chunks(self, numbers: np.ndarray, device: torch.device) -> list[np.ndarray]:
+        """Split row numbers into runs of a size that suits `device`."""
+        step = self.chunk_rows(device)
+        return np.array_split(numbers, range(step, len(numbers), step))
+
+    def chunk_rows(self, device: torch.device) -> int:
+        return max(1, (2**22 if device.type == "cpu" else 2**26) // self.dim)
+
+    def hash_rows(self, numbers: np.ndarray) -> Tensor:
+        backend, parts = backend_for(self.device), self.in_chunks(numbers, self.device)
+        return torch.cat([backend.hash_rows(self.read(part)) for part in parts])
+
+    def map_rows(self, function: Callable[[Tensor], Tensor], numbers: np.ndarray) -> Self:
+        """Return a bank with the same row numbers, in which only rows `numbers` may be read."""
+        mapped, peak, rows = copy.copy(self), 0.0, None
+        for part in self.in_chunks(numbers, self.device):
+            with torch.no_grad(), without_autocast(self.device):
+                values = function(self.read(part)).contiguous()
+            if rows is None:
+                if values.is_cpu:
+                    require_memory(
+                        len(numbers) * values[0].nbytes, "the transformed rows", "use fewer"
+                    )
+                rows = values.new_empty(len(self.table.rows), values.shape[1])
+            rows.index_copy_(0, torch.from_numpy(part).to(self.device), values)
+            if not math.isfinite(size := backend_for(self.device).peak_magnitude(values)):
+                raise ValueError("the transform gave values that are NaN or infinite")
+            mapped.table = Table(rows, peak := max(peak, size))
+        return mapped
 
     def _take(self, which: np.ndarray) -> Self:
         part = copy.copy(self)

@@ -1,9 +1,13 @@
 """Checks of arguments that several calls share."""
 
+import math
+import numbers
 import operator
 from collections.abc import Iterable, Sized
 from itertools import islice
 from typing import Any
+
+import torch
 
 
 def whole_number(name: str, value: Any, least: int = 1) -> int:
@@ -17,6 +21,23 @@ def whole_number(name: str, value: Any, least: int = 1) -> int:
     if number < least:
         raise ValueError(f"{name} must be at least {least}, not {number}")
     return number
+
+
+def real_number(name: str, value: Any, zero_ok: bool = False) -> float:
+    """Return a positive, finite `value` as a float, or raise an error that names the argument."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not (0 < float(value) < math.inf or (zero_ok and value == 0)):
+        raise ValueError(f"{name} must be {'zero or ' * zero_ok}positive and finite, not {value}")
+    return float(value)
+
+
+def checked_device(device: str | torch.device) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).partition("\n")[0]
+        raise ValueError(f"device {str(device)!r} cannot be used: {reason}") from None
 
 
 def shot_counts(shots: Any) -> tuple[int, ...]:

@@ -76,6 +76,10 @@ class EpisodeSource:
         """Raise unless these episodes mean the same on a bank of `rows` rows with these classes."""
         raise NotImplementedError
 
+    def rows_used(self) -> np.ndarray:
+        """Return, in ascending order, every row that an episode may hold."""
+        raise NotImplementedError
+
     def with_supports(self, supports: int) -> Self:
         return replace(self, supports=supports)
 
@@ -86,6 +90,8 @@ class EpisodeSource:
 
     def matches(self, other: "EpisodeSource") -> bool:
         """Return whether both have the same rows in every episode."""
+        if self is other:
+            return True
         if self._shape() != other._shape():
             return False
         step = max(1, 2**20 // (self.ways * (self.supports + self.queries)))
@@ -118,6 +124,9 @@ class SampledEpisodes(EpisodeSource):
         _check_one_class(members, classes, np.repeat(firsts, self.index.sizes), index)
         _check_distinct(firsts[None], index)
 
+    def rows_used(self) -> np.ndarray:
+        return np.sort(self.index.rows())
+
     def matches(self, other: EpisodeSource) -> bool:
         if isinstance(other, SampledEpisodes) and self.index.groups_like(other.index):
             return (self.key, self._shape()) == (other.key, other._shape())
@@ -145,6 +154,9 @@ class GivenEpisodes(EpisodeSource):
         for members in (support, query):
             _check_one_class(members, _classes_of(members, index, rows), firsts, index)
         _check_distinct(firsts[..., 0], index)
+
+    def rows_used(self) -> np.ndarray:
+        return np.union1d(self.episodes.support, self.episodes.query)
 
 
 def _classes_of(members: np.ndarray, index: ClassIndex, rows: int) -> np.ndarray:

@@ -41,6 +41,7 @@ class Curve(Printable):
         source = protocol.source
         self.shots, self.ways, self.queries = protocol.shots, source.ways, source.queries
         self.episodes, self.seed, self.split = source.count, protocol.seed, protocol.split
+        self.remarks = [protocol.remark] if protocol.remark else []
         decisions = self.ways * self.queries
         self.accuracy, self.ci95 = _mean_and_interval(correct, decisions)
         sums = correct.sum(0, keepdims=True)
@@ -76,10 +77,7 @@ class Curve(Printable):
 
     def _notes(self) -> list[str]:
         interval = "± is the 95% interval over episodes."
-        remark = self.protocol.remark
-        return [interval if self.episodes > 1 else "One episode gives no interval."] + (
-            [remark] if remark else []
-        )
+        return [interval if self.episodes > 1 else "One episode gives no interval.", *self.remarks]
 
 
 class Result(Curve):
@@ -87,14 +85,22 @@ class Result(Curve):
 
     Attributes:
         loss: the mean negative log-likelihood [shots], which depends on the features' scale.
+        method: the transforms and the head, by name; "none" is the plain prototype classifier.
         backend: the kernels and the device that computed it.
     """
 
     def __init__(
-        self, protocol: Protocol, correct: np.ndarray, loss: np.ndarray, backend: str
+        self,
+        protocol: Protocol,
+        correct: np.ndarray,
+        loss: np.ndarray,
+        backend: str,
+        method: str,
+        note: str | None,
     ) -> None:
         super().__init__(protocol, correct)
-        self.loss, self.backend = loss, backend
+        self.loss, self.backend, self.method = loss, backend, method
+        self.remarks += [note] if note else []
 
     def at(self, shot: int) -> Point:
         """Return the accuracy, its interval and the loss at one shot."""
@@ -115,12 +121,17 @@ class Result(Curve):
         return Difference(self.protocol, self._correct - aligned)
 
     def to_dict(self) -> dict[str, Any]:
-        return super().to_dict() | {"loss": plain(self.loss), "backend": self.backend}
+        return super().to_dict() | {
+            "loss": plain(self.loss),
+            "method": self.method,
+            "backend": self.backend,
+        }
 
     def _reports(self) -> list[Report]:
         losses = [*(f"{value:#.4g}".rstrip(".") for value in self.loss), ""]
         rows = [[*row, loss] for row, loss in zip(self._rows(), losses, strict=False)]
-        title = [self.protocol.describe(), f"prototype classifier, {self.backend}"]
+        method = "prototype classifier" if self.method == "none" else self.method
+        title = [self.protocol.describe(), f"{method}, {self.backend}"]
         return [Report(title, ["shots", "accuracy (%)", "loss"], rows, self._notes())]
 
 

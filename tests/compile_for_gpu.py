@@ -18,6 +18,7 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 from fastproto.kernels import ClassTensors, Table
 from fastproto.kernels import batch as op
 from fastproto.kernels.gpu import TritonBackend
+from fastproto.kernels.reference_descent import Descent
 
 TARGET = GPUTarget("cuda", int(sys.argv[1]), 32)
 compiled = {}
@@ -83,7 +84,15 @@ def launch_losses(backend):
         backend.backward(batch, saved, output, [rows, query, temperature])
 
 
+def launch_heads(backend):
+    for ways, dim, scale in [(5, 27, 0.0), (20, 101, 2.0)]:
+        features, weights = torch.zeros(2, ways * 5, dim), torch.zeros(2, ways, dim + 1)
+        order = torch.zeros(3, ways * 5, dtype=torch.int32)
+        backend.train_heads(features, weights, order, Descent(0.01, 0.9, 0.9, 1e-3, scale))
+
+
 JITFunction.run = compile_instead_of_launching
 launch_episodes(TritonBackend())
 launch_losses(TritonBackend())
+launch_heads(TritonBackend())
 print(json.dumps(list(compiled.values()), indent=1))

@@ -35,6 +35,15 @@ def hardware(request):
     return torch.device(request.param)
 
 
+@pytest.fixture(params=["", "torch"])
+def algebra(request, monkeypatch, hardware):
+    """The name of the array module in use on `hardware`: its own, and then torch."""
+    monkeypatch.setenv("FASTPROTO_LINALG", request.param)
+    if not request.param and hardware.type == "cuda":
+        pytest.importorskip("cupy")
+    return request.param or ("cupy" if hardware.type == "cuda" else "numpy")
+
+
 @pytest.fixture
 def threads():
     """Sets torch's thread count for one test."""

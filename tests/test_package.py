@@ -30,6 +30,7 @@ def test_demo():
     assert run.exit_code == 0
     assert "5 of 10 classes an episode" in run.output
     assert re.search(r"^5 +89\.\d\d ±", run.output, re.MULTILINE)
+    assert "* best" in run.output
 
 
 def test_help_does_not_load_torch(tmp_path):

@@ -5,15 +5,18 @@
 #include "simd.h"
 #include "rows.h"
 #include "product.h"
-#include "peak.h"
+#include "scans.h"
 #include "rescore.h"
 #include "score.h"
 #include "means.h"
 #include "by_class.h"
 #include "forward.h"
 #include "backward.h"
+#include "project.h"
+#include "descent.h"
 // clang-format on
 
 constexpr Kernels kernels_named(const char* name) {
-  return {name, score_episodes, forward, backward, peak_magnitude};
+  return {name,           score_episodes, forward, backward,   peak_magnitude,
+          add_class_sums, hash_rows,      project, train_heads};
 }

@@ -8,10 +8,10 @@ from fastproto.cli.common import preferred_device
 
 
 def demo() -> None:
-    """Show accuracy by shot on the handwritten digits that scikit-learn ships."""
+    """Show accuracy by shot, then compare methods, on scikit-learn's handwritten digits."""
     from sklearn.datasets import load_digits
 
-    from fastproto import evaluate
+    from fastproto import compare, evaluate
 
     pixels, digits = load_digits(return_X_y=True)
     typer.echo(f"{len(pixels):,} handwritten digits, with their 8 x 8 pixels as the features\n")
@@ -19,3 +19,16 @@ def demo() -> None:
     result = evaluate(pixels, digits, device=preferred_device())
     elapsed = time.perf_counter() - start
     typer.echo(f"{result}\n\nfastproto.evaluate(pixels, digits) took {elapsed * 1e3:,.0f} ms.")
+
+    typer.echo("\nWhich method suits these features? Transforms are fitted on the digits 0 to 4.\n")
+    novel = digits >= 5
+    table = compare(
+        pixels[novel],
+        digits[novel],
+        base=(pixels[~novel], digits[~novel]),
+        methods=["none", "l2", "center+l2", "pca(dim=20)", "lda+l2", "episode-lda", "l2+ridge"],
+        shots=[1, 5, 10],
+        episodes=2000,
+        device=preferred_device(),
+    )
+    typer.echo(table)

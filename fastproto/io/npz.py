@@ -3,6 +3,7 @@
 import os
 import zipfile
 import zlib
+from collections.abc import Container, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -17,15 +18,26 @@ class BankArrays(NamedTuple):
     split: np.ndarray | None = None  # [C], likewise
 
 
-def read_npz(path: str | os.PathLike[str]) -> BankArrays:
+def read_arrays(
+    path: str | os.PathLike[str], names: Container[str] | None = None
+) -> dict[str, np.ndarray]:
+    """Return the arrays with these names, or all of them. Pickles are refused."""
     try:
         with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            found = archive.files
-            arrays = {name: archive[name] for name in BankArrays._fields if name in found}
+            return {name: archive[name] for name in archive if names is None or name in names}
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, MemoryError) as error:
         raise ValueError(f"{path} cannot be read as an .npz file of arrays: {error}") from None
+
+
+def write_arrays(path: str | os.PathLike[str], arrays: Mapping[str, np.ndarray]) -> None:
+    with atomic_write(path) as file:
+        np.savez(file, allow_pickle=False, **arrays)
+
+
+def read_npz(path: str | os.PathLike[str]) -> BankArrays:
+    arrays = read_arrays(path, BankArrays._fields)
     if "features" not in arrays:
-        raise ValueError(f"{path} has no array called 'features'; it has {found}")
+        raise ValueError(f"{path} has no array called 'features'")
     bank = BankArrays(**arrays)
     labels = (
         np.arange(len(bank.features))
@@ -45,6 +57,4 @@ def read_npz(path: str | os.PathLike[str]) -> BankArrays:
 
 
 def write_npz(path: str | os.PathLike[str], bank: BankArrays) -> None:
-    arrays = {name: array for name, array in bank._asdict().items() if array is not None}
-    with atomic_write(path) as file:
-        np.savez(file, allow_pickle=False, **arrays)
+    write_arrays(path, {name: x for name, x in bank._asdict().items() if x is not None})

@@ -6,6 +6,7 @@ from torch import Tensor
 from fastproto import _native
 from fastproto.kernels.batch import Batch, checked_temperature
 from fastproto.kernels.reference import ClassTensors, Gradients, LossKernels, Table
+from fastproto.kernels.reference_descent import Descent
 
 INSTRUCTION_SETS = {kernels.name: kernels for kernels in _native.instruction_sets()}
 DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 3}
@@ -64,6 +65,36 @@ class CppBackend(LossKernels):
             torch.get_num_threads(),
         )
         return correct, loss
+
+    def add_class_sums(self, rows: Tensor, classes: Tensor, sums: Tensor) -> None:
+        addresses = classes.data_ptr(), sums.data_ptr()
+        self._kernels.add_class_sums(_describe(rows), *addresses, torch.get_num_threads())
+
+    def _weigh_bits(self, rows: Tensor, multipliers: Tensor) -> Tensor:
+        narrow, sums = multipliers.int(), multipliers.new_empty(len(rows))
+        addresses = narrow.data_ptr(), sums.data_ptr()
+        self._kernels.hash_rows(_describe(rows), *addresses, torch.get_num_threads())
+        return sums
+
+    def project(self, table: Tensor, numbers: Tensor, directions: Tensor) -> Tensor:
+        if table.dtype == torch.float64:  # the kernel's products are float32
+            return super().project(table, numbers, directions)
+        episodes, columns, dim = directions.shape
+        padded = table.new_zeros((episodes, columns, (dim + 15) // 16 * 16), dtype=torch.float32)
+        padded[..., :dim] = directions
+        products = padded.new_empty((*numbers.shape, columns))
+        self._kernels.project(
+            _describe(table), numbers.data_ptr(), episodes, numbers.shape[1], padded.data_ptr(),
+            columns, products.data_ptr(), torch.get_num_threads()
+        )  # fmt: skip
+        return products
+
+    def train_heads(
+        self, features: Tensor, weights: Tensor, order: Tensor, descent: Descent
+    ) -> None:
+        addresses = features.data_ptr(), weights.data_ptr(), order.data_ptr()
+        sizes = (*features.shape, weights.shape[1], len(order))
+        self._kernels.train_heads(*addresses, sizes, descent, torch.get_num_threads())
 
     def renumber(self, labels: Tensor, asked: Tensor | None) -> tuple[Tensor, Tensor | None, int]:
         labels, asked = labels.clone(), None if asked is None else asked.clone()

@@ -6,8 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastproto.kernels import reference_loss
+from fastproto.kernels import reference_descent, reference_loss
 from fastproto.kernels.batch import Batch
+from fastproto.kernels.linalg import exact_product_dtype
+from fastproto.kernels.reference_descent import Descent
 
 Gradients = list[Tensor | None]  # for the support, the query and the temperature
 
@@ -50,7 +52,7 @@ class Backend:
         """
         episodes, ways, queries = query.shape
         numbers = torch.arange(first, first + episodes, device=query.device)[:, None]
-        keys = _random_word(_random_word(key, numbers), torch.arange(ways + 1, device=query.device))
+        keys = random_word(random_word(key, numbers), torch.arange(ways + 1, device=query.device))
         chosen = _shuffle(keys[:, :1], len(classes.sizes), ways)
         picks = _shuffle(keys[:, 1:, None], classes.sizes[chosen, None], queries + support.shape[2])
         rows = classes.starts[chosen, None] + picks
@@ -61,6 +63,33 @@ class Backend:
 
     def renumber(self, labels: Tensor, asked: Tensor | None) -> tuple[Tensor, Tensor | None, int]:
         return reference_loss.renumber(labels, asked)
+
+    def add_class_sums(self, rows: Tensor, classes: Tensor, sums: Tensor) -> None:
+        """Add each row to its class's row of the contiguous float64 `sums`."""
+        sums.index_add_(0, classes, rows.double())
+
+    def hash_rows(self, rows: Tensor) -> Tensor:
+        """Return an int64 hash of each row's values as float32. Saved transforms hold these."""
+        multipliers = _high_bits(
+            random_word(0, torch.arange(rows.shape[1], device=rows.device)), 33
+        )
+        return random_word(0, self._weigh_bits(rows, multipliers))
+
+    def _weigh_bits(self, rows: Tensor, multipliers: Tensor) -> Tensor:
+        bits = rows.float().contiguous().view(torch.int32).long()
+        return bits.bitwise_and_(2**32 - 1).mul_(multipliers).sum(1)
+
+    def project(self, table: Tensor, numbers: Tensor, directions: Tensor) -> Tensor:
+        """Return table[numbers] [episodes, n, D] times directions [episodes, c, D], transposed."""
+        dtype = torch.promote_types(table.dtype, exact_product_dtype(table.device))
+        step = max(1, 2**24 // (numbers.shape[1] * table.shape[1]))
+        parts = zip(numbers.split(step), directions.split(step), strict=True)
+        return torch.cat([table[some].to(dtype) @ given.to(dtype).mT for some, given in parts])
+
+    def train_heads(
+        self, features: Tensor, weights: Tensor, order: Tensor, descent: Descent
+    ) -> None:
+        reference_descent.train_heads(features, weights, order, descent)
 
     def score_episodes(
         self, table: Table, support: Tensor, query: Tensor, shots: tuple[int, ...]
@@ -104,7 +133,7 @@ class LossKernels(Backend):
         raise NotImplementedError
 
 
-def _random_word(key: Tensor | int, counter: Tensor) -> Tensor:
+def random_word(key: Tensor | int, counter: Tensor) -> Tensor:
     """Return output number `counter` of SplitMix64 started at `key`, in wrapping int64."""
     word = key + (counter + 1) * (0x9E3779B97F4A7C15 - 2**64)
     word = (word ^ _high_bits(word, 30)) * (0xBF58476D1CE4E5B9 - 2**64)
@@ -123,7 +152,7 @@ def _shuffle(key: Tensor, size: Tensor | int, count: int) -> Tensor:
     finds its card without holding the deck.
     """
     slots = torch.arange(count, device=key.device)
-    picks = slots + (_high_bits(_random_word(key, slots), 32) * (size - slots) >> 32)
+    picks = slots + (_high_bits(random_word(key, slots), 32) * (size - slots) >> 32)
     cards = picks.clone()
     for step in reversed(range(count - 1)):
         later = cards[..., step + 1 :]

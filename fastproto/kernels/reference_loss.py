@@ -3,7 +3,6 @@
 It specifies the kernels, and serves other devices, torch.func and second-order gradients.
 """
 
-import contextlib
 import math
 
 import torch
@@ -19,13 +18,12 @@ from fastproto.kernels.batch import (
     SMALLEST_NORM,
     Batch,
 )
+from fastproto.kernels.linalg import without_autocast
 
 
 def forward(batch: Batch) -> tuple[Tensor, Tensor | None]:
     """Return the output and, for a loss, the accuracy."""
-    device = batch.support.device.type
-    has_autocast = torch.amp.is_autocast_available(device)
-    with torch.autocast(device, enabled=False) if has_autocast else contextlib.nullcontext():
+    with without_autocast(batch.support.device):
         return _forward(batch)
 
 

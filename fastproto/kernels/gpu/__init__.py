@@ -5,7 +5,9 @@ from torch import Tensor
 
 from fastproto.kernels.batch import Batch
 from fastproto.kernels.gpu import loss_backward, loss_forward, sample, score
+from fastproto.kernels.gpu.descent import train_heads
 from fastproto.kernels.reference import ClassTensors, Gradients, LossKernels, Table
+from fastproto.kernels.reference_descent import Descent
 
 
 class TritonBackend(LossKernels):
@@ -36,3 +38,9 @@ class TritonBackend(LossKernels):
     def backward(self, batch: Batch, saved: Tensor, grad: Tensor, gradients: Gradients) -> None:
         with torch.cuda.device_of(saved):
             loss_backward.backward(batch, saved, grad, gradients)
+
+    def train_heads(
+        self, features: Tensor, weights: Tensor, order: Tensor, descent: Descent
+    ) -> None:
+        with torch.cuda.device_of(weights):
+            train_heads(features, weights, order, descent)

@@ -1,0 +1,139 @@
+"""Several methods on the same episodes."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from fastproto.episodes import Episodes
+from fastproto.evaluation import set_up
+from fastproto.methods import Transformer, make_method
+from fastproto.protocol import EPISODES, SEED
+from fastproto.report import Printable, Report, percent
+from fastproto.results import Difference, Result
+from fastproto.scoring import score
+
+WITH_BASE = ("none", "l2", "center", "center+l2", "pca", "est", "est+l2", "lda", "lda+l2")
+WITHOUT_BASE = ("none", "l2", "episode-est+l2", "episode-lda+l2")
+
+
+class Comparison(Printable, Mapping[str, Result]):
+    """Each method's result, by name. Any two can be subtracted for a paired difference."""
+
+    def __init__(self, results: dict[str, Result]) -> None:
+        self._results = results
+        self._first = next(iter(results.values()))
+        self.shots = self._first.shots
+
+    def __getitem__(self, method: Any) -> Result:
+        name = method if isinstance(method, str) else make_method(method).name
+        if name not in self._results:
+            raise KeyError(f"{name!r} was not compared; the methods are {list(self._results)}")
+        return self._results[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._results)
+
+    def __len__(self) -> int:
+        return len(self._results)
+
+    @property
+    def best(self) -> dict[int, str]:
+        """The most accurate method at each shot."""
+        return {k: names[0] for k, names in self.contenders.items()}
+
+    @property
+    def contenders(self) -> dict[int, list[str]]:
+        """At each shot the best method, then those whose paired gap is within its interval."""
+        return dict(zip(self.shots, self._leaders(), strict=False))
+
+    def _leaders(self) -> list[list[str]]:
+        """Return the contenders at each shot, and then on the average over shots."""
+        gaps: dict[str, dict[str, Difference]] = {}
+        leaders = []
+        for column, accuracies in enumerate(np.array([_columns(r)[0] for r in self.values()]).T):
+            ranked = [list(self)[place] for place in np.argsort(-accuracies, kind="stable")]
+            if ranked[0] not in gaps:
+                gaps[ranked[0]] = {name: self[ranked[0]] - self[name] for name in self}
+            figures = {name: _columns(gap)[:, column] for name, gap in gaps[ranked[0]].items()}
+            leaders.append([name for name in ranked if not figures[name][0] > figures[name][1]])
+        return leaders
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the protocol, the winners at each shot and every result, ready for JSON."""
+        contenders = list(self.contenders.values())
+        return self._first.protocol.to_dict() | {
+            "best": [names[0] for names in contenders],
+            "contenders": contenders,
+            "methods": {name: result.to_dict() for name, result in self.items()},
+        }
+
+    def _reports(self) -> list[Report]:
+        count = len(self.shots) + (len(self.shots) > 1)
+        leaders, is_narrow = self._leaders(), count <= 4
+        rows = []
+        for name, result in self.items():
+            marks = ["*" if name == each[0] else "~" if name in each else " " for each in leaders]
+            figures = [percent(x, ci if is_narrow else math.nan) for x, ci in _columns(result).T]
+            rows.append([name, *map(str.__add__, figures[:count], marks)])
+        notes = ["* best; ~ not significantly worse, by the paired 95% interval over episodes."]
+        if not is_narrow and self._first.episodes > 1:
+            widest = max(result.ci95.max() for result in self.values())
+            notes.append(f"Each figure's own interval is within ± {percent(widest)}.")
+        remarks = (remark for result in self.values() for remark in result.remarks)
+        header = ["method \\ shots", *(f"{k} " for k in self.shots), "average "][: count + 1]
+        title = [self._first.protocol.describe(), f"accuracy (%), {self._first.backend}"]
+        return [Report(title, header, rows, [*notes, *dict.fromkeys(remarks)])]
+
+
+def _columns(curve: Result | Difference) -> np.ndarray:
+    """Return the accuracy and its interval [2, shots + 1], with the average last."""
+    return np.array([[*curve.accuracy, curve.average], [*curve.ci95, curve.average_ci95]])
+
+
+def compare(
+    features: Any,
+    labels: Any = None,
+    *,
+    methods: Iterable[Any] | None = None,
+    base: Any = None,
+    shots: int | Iterable[int] | None = None,
+    ways: int | Literal["all"] | None = None,
+    queries: int | None = None,
+    episodes: int = EPISODES,
+    seed: int = SEED,
+    split: str | None = None,
+    device: str | torch.device | None = None,
+    replay: Result | Episodes | None = None,
+) -> Comparison:
+    """Evaluate several methods on the same episodes. The other arguments are `evaluate`'s.
+
+    Args:
+        methods: names such as "est+l2" or "l2+logistic", transforms, heads, or (transform, head)
+            pairs. The default is every transform if there is a base, or else those that need none.
+    """
+    bank, protocol = set_up(
+        features, labels, device, replay, shots, ways, queries, episodes, seed, split
+    )
+    transformer = Transformer(bank, protocol.source, base)
+    if methods is None:
+        methods = WITH_BASE if transformer.has_base else WITHOUT_BASE
+    given = (
+        [methods]
+        if isinstance(methods, str) or not isinstance(methods, Iterable)
+        else list(methods)
+    )
+    if not given:
+        raise ValueError("methods is empty")
+    parsed = [make_method(each) for each in given]
+    # Fitting everything first finds a bad method before any time goes into episodes.
+    fitted = [transformer.fit(method.transform) for method in parsed]
+    results: dict[str, Result] = {}
+    for each, method, (chain, note) in zip(given, parsed, fitted, strict=True):
+        name = each if isinstance(each, str) else method.name
+        if name in results:
+            name = f"{name} #{len(results) + 1}"
+        results[name] = score(transformer.apply(chain), protocol, method, note)
+    return Comparison(results)

@@ -1,0 +1,118 @@
+"""Why features give the accuracy that they do."""
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from fastproto import theory
+from fastproto.evaluation import set_up
+from fastproto.methods import Transformer, make_method
+from fastproto.protocol import EPISODES, SEED
+from fastproto.report import Printable, Report, percent, plain
+from fastproto.results import Result
+from fastproto.scoring import score
+from fastproto.stats import Moments
+
+_ASSUMPTIONS = [
+    "gaussian: Cao's bound. It holds only for Gaussian classes that share one covariance.",
+    "moment: Cantelli's inequality on the margin. It assumes no distribution.",
+    "hou_sato: assumes no distribution and never passes 50%; its worth is in its four terms.",
+    "All three are loose, and usually 0 at five ways.",
+    "VC gap: bounds test error less training error, with 95% confidence; inf says nothing.",
+]
+
+
+class Diagnosis(Printable):
+    """What `diagnose` returns. Arrays are [shots].
+
+    Attributes:
+        variance_ratio: Tr between / Tr within.
+        intrinsic_dim: the fewest of `eigenvalues`, the total covariance's, that hold 90% of it.
+        vc_gap: for a VC dimension of intrinsic_dim + 1.
+        bounds: "gaussian", "moment" and "hou_sato", lower bounds on the accuracy.
+        terms: "norm", "trace", "within" and "between", which sum to hou_sato's divisor.
+        result: the measured accuracy, which is also `accuracy`.
+    """
+
+    def __init__(self, moments: Moments, result: Result) -> None:
+        self.result, self.accuracy = result, result.accuracy
+        self.shots, self.ways = result.shots, result.ways
+        self.variance_ratio, self.eigenvalues = (
+            theory.variance_ratio(moments),
+            theory.spectrum(moments),
+        )
+        self.intrinsic_dim = theory.intrinsic_dim(self.eigenvalues)
+        self.vc_gap = theory.vc_gap(self.intrinsic_dim + 1, self.shots)
+        with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
+            self.bounds, self.terms = theory.accuracy_bounds(moments, self.shots, self.ways)
+        if not np.isfinite([*self.bounds.values(), *self.terms.values()]).all():
+            raise ValueError("the features' fourth powers are beyond float64; rescale them")
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the measured result's fields and the diagnostics, ready for JSON."""
+        return self.result.to_dict() | {
+            "variance_ratio": plain(self.variance_ratio),
+            "intrinsic_dim": self.intrinsic_dim,
+            "vc_gap": plain(self.vc_gap),
+            "bounds": {name: plain(values) for name, values in self.bounds.items()},
+            "terms": {name: plain(values) for name, values in self.terms.items()},
+        }
+
+    def _reports(self) -> list[Report]:
+        result, width = self.result, len(self.eigenvalues)
+        title = [
+            result.protocol.describe(),
+            f"transform: {result.method}; variance ratio {self.variance_ratio:.3g}; "
+            f"intrinsic dimension {self.intrinsic_dim} of {width}",
+        ]
+        bounds, terms = [], []
+        for place, k in enumerate(self.shots):
+            measured = percent(result.accuracy[place], result.ci95[place])
+            lower = [percent(values[place]) for values in self.bounds.values()]
+            bounds.append([str(k), measured, *lower, f"{self.vc_gap[place]:.2f}"])
+            terms.append([str(k), *(f"{values[place]:.4g}" for values in self.terms.values())])
+        header = ["shots", "measured (%)", *self.bounds, "VC gap"]
+        return [
+            Report(title, header, bounds, [*_ASSUMPTIONS, *result.remarks]),
+            Report(
+                ["Hou and Sato's terms: the smaller, the higher their bound"],
+                ["shots", *self.terms],
+                terms,
+            ),
+        ]
+
+
+def diagnose(
+    features: Any,
+    labels: Any = None,
+    *,
+    shots: int | Iterable[int] | None = None,
+    ways: int | Literal["all"] = 2,
+    queries: int | None = None,
+    episodes: int = EPISODES,
+    seed: int = SEED,
+    split: str | None = None,
+    transform: Any = None,
+    base: Any = None,
+    device: str | torch.device | None = None,
+) -> Diagnosis:
+    """Measure the accuracy, and set the theory's quantities for the same classes beside it.
+
+    The arguments are `evaluate`'s. With `transform`, everything is measured after it.
+    """
+    method = make_method(transform)
+    if method.projection is not None or method.head is not None:
+        raise ValueError(
+            f"the bounds are for prototypes on fixed features, so not for {method.name}"
+        )
+    bank, protocol = set_up(
+        features, labels, device, None, shots, ways, queries, episodes, seed, split
+    )
+    transformer = Transformer(bank, protocol.source, base)
+    chain, note = transformer.fit(method.transform)
+    bank = transformer.apply(chain)
+    return Diagnosis(
+        Moments(bank.select(protocol.split or "all")), score(bank, protocol, method, note)
+    )

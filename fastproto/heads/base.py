@@ -1,0 +1,24 @@
+"""What a head must provide."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from fastproto.names import Named
+from fastproto.span import EpisodeRows
+
+
+class Draws(NamedTuple):
+    """Where a head takes its random numbers from, so that no episode depends on its batch."""
+
+    key: int
+    first_episode: int
+
+
+class Head(Named):
+    def logits(self, support: EpisodeRows, query: EpisodeRows, ways: int, draws: Draws) -> Tensor:
+        """Train on each episode's supports, and return its queries' [episodes, queries, ways]."""
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return f"<{self.name}>"

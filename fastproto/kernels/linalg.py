@@ -1,0 +1,135 @@
+"""The array module that does covariances and eigensolvers: NumPy and SciPy, CuPy, or torch."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Array = Any  # of the chosen module
+
+
+class Algebra:
+    """torch as the array module `xp`. Arrays share their memory with tensors, both ways."""
+
+    name = "torch"
+    xp: Any = torch
+    failures: tuple[type[Exception], ...] = (torch.linalg.LinAlgError,)
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def array(self, tensor: Tensor) -> Array:
+        return tensor
+
+    def tensor(self, array: Array) -> Tensor:
+        result = torch.from_dlpack(array)
+        if not result.isfinite().all():
+            raise ValueError(f"{self.name} gave values that are not finite; rescale the features")
+        return result
+
+    def top_eigenpairs(self, matrix: Array, count: int) -> tuple[Array, Array]:
+        """Return the largest eigenvalues [..., count], descending, and their columns."""
+        values, vectors = self.xp.linalg.eigh(matrix)
+        return self.xp.flip(values[..., -count:], (-1,)), self.xp.flip(vectors[..., -count:], (-1,))
+
+    def product_dtype(self) -> torch.dtype:
+        """Return the narrowest type whose matrix products have all of float32's digits."""
+        return exact_product_dtype(self.device)
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[Any]:
+        """Yield `xp`, set to follow torch's stream and to report a solver's failure."""
+        try:
+            with self._settings():
+                yield self.xp
+        except self.failures as error:
+            raise ValueError(f"the {self.name} solver failed: {error}") from error
+
+    def _settings(self) -> contextlib.AbstractContextManager[Any]:
+        return without_autocast(self.device)
+
+
+class NumPyAlgebra(Algebra):
+    name, xp, failures = "numpy", np, (np.linalg.LinAlgError,)
+
+    def array(self, tensor: Tensor) -> Array:
+        return tensor.numpy()
+
+    def tensor(self, array: Array) -> Tensor:
+        return super().tensor(np.array(array, order="C"))  # torch has no negative strides
+
+    def top_eigenpairs(self, matrix: Array, count: int) -> tuple[Array, Array]:
+        size = matrix.shape[-1]
+        if matrix.ndim > 2 or size < 256 or count > size // 4:
+            return super().top_eigenpairs(matrix, count)
+        from scipy.linalg import eigh
+
+        values, vectors = eigh(matrix, subset_by_index=(size - count, size - 1), driver="evx")
+        return values[::-1], vectors[:, ::-1]
+
+    def product_dtype(self) -> torch.dtype:
+        return torch.float32
+
+
+class CuPyAlgebra(Algebra):
+    name, failures = "cupy", (np.linalg.LinAlgError,)
+
+    def __init__(self, device: torch.device) -> None:
+        import cupy
+
+        self.device, self.xp = device, cupy
+
+    def array(self, tensor: Tensor) -> Array:
+        return self.xp.from_dlpack(tensor)
+
+    def tensor(self, array: Array) -> Tensor:
+        # The copy moves the result into torch's pool, whose reuse of memory follows its streams.
+        return super().tensor(array.copy(order="C")).clone()
+
+    def product_dtype(self) -> torch.dtype:
+        return torch.float64 if os.environ.get("CUPY_TF32", "0") != "0" else torch.float32
+
+    @contextlib.contextmanager
+    def _settings(self) -> Iterator[None]:
+        import cupyx
+
+        cuda, index = self.xp.cuda, self.device.index
+        with torch.cuda.device(index), cuda.Device(index), without_autocast(self.device):
+            stream = cuda.Stream.from_external(torch.cuda.current_stream())
+            with stream, cupyx.errstate(linalg="raise"):
+                yield
+
+
+def algebra_for(device: torch.device) -> Algebra:
+    """Return the array module for `device`, or torch if FASTPROTO_LINALG says so."""
+    asked = os.environ.get("FASTPROTO_LINALG", "")
+    if asked not in ("", "torch"):
+        raise ValueError(f"FASTPROTO_LINALG may only be 'torch', not {asked!r}")
+    if not asked and device.type == "cpu":
+        return NumPyAlgebra(device)
+    if not asked and device.type == "cuda" and find_spec("cupy"):
+        return CuPyAlgebra(device)
+    return Algebra(device)
+
+
+def float64_home(device: torch.device) -> torch.device:
+    """Return where to do float64 work for features on `device`; Apple's GPUs have none."""
+    return torch.device("cpu") if device.type == "mps" else device
+
+
+def exact_product_dtype(device: torch.device) -> torch.dtype:
+    """Return float32, or float64 if the program has let torch round float32 products to less."""
+    settings: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    exact = device.type == "mps" or settings.matmul.fp32_precision in ("none", "ieee")
+    return torch.float32 if exact else torch.float64
+
+
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    if torch.amp.is_autocast_available(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return contextlib.nullcontext()

@@ -1,0 +1,167 @@
+"""Class means and covariances, accumulated a chunk of rows at a time."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastproto.bank import FeatureBank, as_bank
+from fastproto.checks import checked_device, require_memory
+from fastproto.kernels import backend_for
+from fastproto.kernels.linalg import algebra_for, float64_home, without_autocast
+from fastproto.ranks import my_runs, sum_over_ranks
+
+
+@dataclass(frozen=True, eq=False)
+class ClassStats:
+    """Classes in sorted order. The tensors are float64, on the features' device.
+
+    Attributes:
+        means: [C, D].
+        between: the scatter of the class means about the mean of all rows, each class alike.
+        within: the mean of the classes' covariances (divisor n_c), each class alike.
+        total: the covariance of all rows (divisor n).
+        backend: the array module that accumulated them.
+    """
+
+    classes: np.ndarray
+    counts: np.ndarray
+    means: Tensor
+    between: Tensor
+    within: Tensor
+    total: Tensor
+    backend: str
+
+
+def class_stats(
+    features: Any,
+    labels: Any = None,
+    *,
+    split: str = "all",
+    device: str | torch.device | None = None,
+) -> ClassStats:
+    """Return the class means and the between, within and total covariances.
+
+    `features` and `labels` are those of `evaluate`. Rows are read in chunks, each of which is
+    moved to `device`, so a memory-mapped bank may be larger than memory.
+    """
+    bank = as_bank(features, labels).select(split)
+    moments = Moments(bank, device=None if device is None else checked_device(device))
+    names = bank.classes
+    order = np.arange(len(names)) if names.dtype == object else names.argsort(kind="stable")
+    means = moments.means[torch.from_numpy(order)]
+    covariances = moments.between, moments.within, moments.total
+    return ClassStats(names[order], bank.counts[order], means, *covariances, moments.algebra.name)
+
+
+class Moments:
+    """The statistics of a bank's rows after `prepare`, each computed when it is first needed."""
+
+    def __init__(
+        self,
+        bank: FeatureBank,
+        prepare: Callable[[Tensor], Tensor] | None = None,
+        device: torch.device | None = None,
+    ) -> None:
+        self.bank, self._prepare = bank, prepare
+        self.device = float64_home(device or bank.device)
+        self.algebra = algebra_for(self.device)
+        self.classes, self.dim = len(bank.index), self.read(bank.index.rows()[:1]).shape[1]
+        self.dtype = torch.promote_types(bank.table.rows.dtype, torch.float32)
+        self.counts = torch.from_numpy(bank.index.sizes).to(self.device, torch.float64)
+        class_of_rows = bank.index.class_of_rows(len(bank.table.rows))
+        self._numbers = np.flatnonzero(class_of_rows >= 0)
+        self._row_classes = torch.from_numpy(class_of_rows[self._numbers]).to(self.device)
+        self._step = max(1024, bank.chunk_rows(self.device))
+
+    def after(self, step: Callable[[Tensor], Tensor]) -> "Moments":
+        earlier = self._prepare
+        prepare = step if earlier is None else lambda rows: step(earlier(rows))
+        return Moments(self.bank, prepare, self.device)
+
+    def read(self, numbers: np.ndarray) -> Tensor:
+        rows = self.bank.read(numbers).to(self.device)
+        with without_autocast(self.device):
+            return rows if self._prepare is None else self._prepare(rows).contiguous()
+
+    @cached_property
+    def hashes(self) -> Tensor:
+        """A hash of each row."""
+        parts = self.bank.in_chunks(self._numbers, self.device)
+        return torch.cat([backend_for(self.device).hash_rows(self.read(part)) for part in parts])
+
+    @cached_property
+    def means(self) -> Tensor:
+        sums = self.counts.new_zeros(self.classes, self.dim)
+        for rows, classes in self._chunks():
+            backend_for(self.device).add_class_sums(rows, classes, sums)
+        sum_over_ranks(sums)
+        return sums.div_(self.counts[:, None])
+
+    @cached_property
+    def mean(self) -> Tensor:
+        return (self.means * (self.counts / self.counts.sum())[:, None]).sum(0)
+
+    @cached_property
+    def offsets(self) -> Tensor:
+        """[C, D], whose own scatter is `between`."""
+        return (self.means - self.mean) / self.classes**0.5
+
+    @cached_property
+    def between(self) -> Tensor:
+        return self._scatter(self.offsets)
+
+    @cached_property
+    def within(self) -> Tensor:
+        return self._residual_scatter(self.counts.mean() / self.counts)
+
+    @cached_property
+    def total(self) -> Tensor:
+        if self._is_balanced:
+            return self.within + self.between
+        spread = self._scatter(self.offsets * (self.counts / self.counts.mean()).sqrt()[:, None])
+        return self._residual_scatter(None) + spread
+
+    @property
+    def _is_balanced(self) -> bool:
+        return bool(np.ptp(self.bank.index.sizes) == 0)
+
+    def _chunks(self) -> Iterator[tuple[Tensor, Tensor]]:
+        for first, last in my_runs(len(self._numbers), self._step):
+            yield self.read(self._numbers[first:last]), self._row_classes[first:last]
+
+    def _scatter(self, rows: Tensor) -> Tensor:
+        if self.device.type == "cpu":
+            require_memory(
+                40 * self.dim**2, f"covariances of width {self.dim:,}", "use fewer channels"
+            )
+        with self.algebra.working():
+            array = self.algebra.array(rows)
+            return self.algebra.tensor(array.T @ array)
+
+    def _residual_scatter(self, weights: Tensor | None) -> Tensor:
+        """Return the mean over rows of weights[class] * e e^T, where e is a row's residual."""
+        squarable = 1e-10 < self.bank.table.peak < 1e10
+        dtype = torch.promote_types(self.dtype, self.algebra.product_dtype())
+        anchors = self.means.to(dtype if squarable else torch.float64)
+        shares = self.counts if weights is None else self.counts * weights
+        roots = None if weights is None or self._is_balanced else weights.sqrt().to(anchors.dtype)
+        # Residuals about the rounded means are exact, and this is what the rounding adds to them.
+        excess = self._scatter((self.means - anchors) * shares.sqrt()[:, None])
+        scatter = torch.zeros_like(excess)
+        buffer = anchors.new_empty(min(self._step, len(self._numbers)), self.dim)
+        with self.algebra.working():
+            total = self.algebra.array(scatter)
+            for rows, classes in self._chunks():
+                residuals = torch.index_select(anchors, 0, classes, out=buffer[: len(rows)])
+                residuals.sub_(rows)
+                if roots is not None:
+                    residuals.mul_(roots[classes, None])
+                array = self.algebra.array(residuals)
+                total += array.T @ array
+        sum_over_ranks(scatter)
+        return scatter.sub_(excess).div_(len(self._numbers))

@@ -1,0 +1,62 @@
+"""The directions of EST and LDA, over any array module, for one problem or a batch of them.
+
+`offsets` [..., C, D] are the centred class means over sqrt(C), and `within` is [..., D, D]. Each
+function returns eigenvalues [..., count] and unit directions [..., count, D].
+"""
+
+from torch import Tensor
+
+from fastproto.kernels.linalg import Algebra, Array
+
+NEGLIGIBLE = 1e-10  # of the largest eigenvalue
+
+
+def est_directions(
+    algebra: Algebra, offsets: Tensor, within: Tensor, rho: float, count: int
+) -> tuple[Tensor, Tensor]:
+    with algebra.working():
+        means = algebra.array(offsets)
+        matrix = means.mT @ means - rho * algebra.array(within)
+        values, vectors = algebra.top_eigenpairs(matrix, count)
+        return algebra.tensor(values), algebra.tensor(vectors).mT
+
+
+def lda_directions(
+    algebra: Algebra, offsets: Tensor, within: Tensor, shrinkage: float, width: int, count: int
+) -> tuple[Tensor, Tensor]:
+    """`width` is the features' own D, which `offsets` may have been reduced from."""
+    spread = within.diagonal(dim1=-2, dim2=-1).sum(-1)
+    separation = offsets.square().sum((-2, -1))
+    # With no spread within classes every shrinkage gives the same directions.
+    ridge = (shrinkage * spread / width).where(spread > NEGLIGIBLE * separation, separation)
+    shrunk = within.clone()
+    shrunk.diagonal(dim1=-2, dim2=-1).add_(ridge.where(ridge + spread > 0, 1.0)[..., None])
+    with algebra.working() as xp:
+        matrix, means = algebra.array(shrunk), _narrow_factor(algebra, algebra.array(offsets))
+        if shrinkage < 1e-4:
+            _check_invertible(xp.linalg.eigvalsh(matrix), shrinkage)
+        # (W + ridge)^-1 H H^T shares its eigenvalues with the symmetric H^T (W + ridge)^-1 H.
+        solved = xp.linalg.solve(matrix, means.mT)
+        values, mixes = algebra.top_eigenpairs(means @ solved, count)
+        values, vectors = algebra.tensor(values), algebra.tensor(solved @ mixes).mT
+    return values, vectors / vectors.norm(dim=-1, keepdim=True).clamp(min=1e-300)
+
+
+def _narrow_factor(algebra: Algebra, offsets: Array) -> Array:
+    """Return at most D rows with the same scatter."""
+    classes, dim = offsets.shape[-2:]
+    if classes <= dim:
+        return offsets
+    values, vectors = algebra.top_eigenpairs(offsets.mT @ offsets, dim)
+    return vectors.mT * (values.clip(0, None) ** 0.5)[..., None]
+
+
+def _check_invertible(spectrum: Array, shrinkage: float) -> None:
+    if not (spectrum[..., 0] > 1e-7 * spectrum[..., -1]).all():
+        raise ValueError(
+            f"the within-class covariance is singular at shrinkage={shrinkage}; raise the shrinkage"
+        )
+
+
+def is_significant(values: Tensor) -> Tensor:
+    return values > NEGLIGIBLE * values[..., :1].clamp(min=0)
