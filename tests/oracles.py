@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from scipy.linalg import eigh
 from scipy.spatial.distance import cdist
 from scipy.special import log_softmax
 
@@ -79,3 +80,59 @@ def literal_loss(support, labels, query, asked, ways, reduction="mean", **option
     real = asked != -100
     losses = torch.nn.functional.cross_entropy(logits[real], asked[real], reduction=reduction)
     return logits.new_zeros(asked.shape).masked_scatter(real, losses) if losses.ndim else losses
+
+
+WORKED_ROWS = np.array(
+    [0, 0, 2, 0, 0, 1, 1, 3, 5, 1, 6, 0, 4, 2, 7, 3, 5, 4, 0, 6, 1, 8, -1, 5, 2, 7, 0, 9, 1, 6],
+    float,
+).reshape(-1, 2)
+WORKED_LABELS = np.repeat([0, 1, 2], [4, 5, 6])
+
+
+def ragged_classes(classes=7, dim=12, seed=0, least=8):
+    """Return shuffled float64 rows of unequal, skewed, correlated classes, and their labels."""
+    rng = np.random.default_rng(seed)
+    labels = rng.permutation(
+        np.repeat(np.arange(classes), rng.integers(least, least + 30, classes))
+    )
+    noise = rng.gamma(2, size=(len(labels), dim)) @ rng.standard_normal((dim, dim)) / dim**0.5
+    return rng.standard_normal((classes, dim))[labels] + noise * (
+        1 + labels[:, None] / classes
+    ), labels
+
+
+def literal_stats(rows, labels):
+    """Return the means, and the between, within and total covariances."""
+    rows = np.asarray(rows, np.float64)
+    groups = [rows[labels == label] for label in np.unique(labels)]
+    means = np.array([group.mean(0) for group in groups])
+    between = np.mean([np.outer(x, x) for x in means - rows.mean(0)], 0)
+    within = np.mean([np.cov(group.T, bias=True) for group in groups], 0)
+    return means, between, np.atleast_2d(within), np.atleast_2d(np.cov(rows.T, bias=True))
+
+
+def literal_directions(kind, rows, labels, count, rho=1e-3, shrinkage=1.0):
+    """Return the top unit eigenvectors [count, D], by SciPy's generalised eigh."""
+    _, between, within, total = literal_stats(rows, labels)
+    ridge = (shrinkage * within.trace() / len(within) or 1) * np.eye(len(within))
+    problem = {"pca": (total,), "est": (between - rho * within,), "lda": (between, within + ridge)}
+    vectors = eigh(*problem[kind])[1][:, ::-1][:, :count].T
+    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+
+
+def each_episode(bank, result, k):
+    """Yield each episode's supports at shot k, their labels, its queries and theirs."""
+    table, ways = bank.cpu().double().flatten(0, -2).numpy(), np.arange(result.ways)
+    for support, query in zip(result.indices.support, result.indices.query, strict=True):
+        yield (
+            table[support[:, :k].ravel()],
+            ways.repeat(k),
+            table[query.ravel()],
+            ways.repeat(result.queries),
+        )
+
+
+def accuracy_and_loss(logits, truth):
+    return (logits.argmax(1) == truth).mean(), -log_softmax(logits, 1)[
+        np.arange(len(truth)), truth
+    ].mean()

@@ -61,6 +61,8 @@ class _Problem:
         wrong = shares * self.others
         slopes = wrong - self.targets * wrong.sum(1, keepdim=True)
         gradient = torch.baddbmm(weights * self.penalties, slopes, self.rows)
+        # Moving every bias alike changes nothing, so rounding must not point the solver that way.
+        gradient -= gradient.mean(1, keepdim=True)
         step = self._solve(shares, slopes, -gradient)
         fall, change = -_dot(gradient, step), self.margins(step)
         size = torch.ones_like(value)
@@ -85,7 +87,8 @@ class _Problem:
             flows = self.margins(direction).mul_(shares)
             flows.addcmul_(shares, flows.sum(1, keepdim=True), value=-1)
             curved = torch.baddbmm(direction * self.penalties, flows, self.rows)
-            length = (size / _dot(direction, curved)).where(size > enough, 0)
+            curvature = _dot(direction, curved)
+            length = (size / curvature).where((size > enough) & (curvature > 0), 0)
             step.addcmul_(length, direction)
             scaled = residual.addcmul_(length, curved, value=-1) * scaling
             earlier, size = size, _dot(residual, scaled)

@@ -1,0 +1,196 @@
+"""Methods that are fitted on each episode, against literal loops."""
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
+from oracles import accuracy_and_loss, each_episode, literal_directions, make_bank
+from scipy.spatial.distance import cdist
+from sklearn.linear_model import LogisticRegression, RidgeClassifier
+from torch.nn.functional import cross_entropy
+from torch.nn.utils.parametrizations import weight_norm
+
+import fastproto as fp
+from fastproto.heads.base import Draws
+from fastproto.heads.baseline import batch_order, initial_weights
+from fastproto.span import EpisodeRows
+
+PER_EPISODE = ["baseline", "baseline++", "ridge", "logistic", "episode-est", "episode-lda+l2"]
+
+
+def assert_result(result, scores, tolerance):
+    accuracy, loss = np.array(scores).T
+    assert_array_equal(result.per_episode[:, 0], accuracy)
+    assert_allclose(result.loss, loss.mean(), rtol=tolerance)
+
+
+def train_literally(plus, support, labels, query, batches, start=None):
+    """Return the queries' logits from a head that torch.optim.SGD trains."""
+    layer = torch.nn.Linear(
+        support.shape[1], int(labels.max()) + 1, bias=not plus, dtype=support.dtype
+    )
+    if start is not None:
+        layer.load_state_dict({"weight": start[:, :-1], "bias": start[:, -1]}, strict=False)
+    if plus:
+        weight_norm(layer)
+        support, query = (2 * x / (x.norm(dim=1, keepdim=True) + 1e-5) for x in (support, query))
+    optimiser = torch.optim.SGD(layer.parameters(), 0.01, 0.9, dampening=0.9, weight_decay=1e-3)
+    for order in batches:
+        for batch in order.split(4):
+            optimiser.zero_grad()
+            cross_entropy(layer(support[batch]), labels[batch]).backward()
+            optimiser.step()
+    return layer(query).detach()
+
+
+@pytest.mark.parametrize("head", [fp.heads.Baseline(8), fp.heads.BaselinePlusPlus(8)], ids=repr)
+@pytest.mark.parametrize("dim", [4, 30])
+def test_sgd_heads_take_the_steps_of_torch_sgd(device, head, dim):
+    rows = make_bank(2 * 3, 5, dim).view(2, 3, 5, dim) + 1
+    rows[0, 0, 1] = rows[0, 0, 0]
+    parts = rows[:, :, :3].flatten(1, 2), rows[:, :, 3:].flatten(1, 2)
+    support, query = (EpisodeRows.holding(part.to(device)) for part in parts)
+    draws = Draws(5, 0)
+    logits = head.logits(support, query, 3, draws).cpu()
+    order, starts = batch_order(draws, 8, support).cpu(), initial_weights(draws, query, 3).cpu()
+    for e in range(2):
+        given = parts[0][e].double(), torch.arange(9) // 3, parts[1][e].double()
+        assert_allclose(
+            logits[e], train_literally("+" in head.kind, *given, order, starts[e]), atol=1e-5
+        )
+
+
+def test_heads_start_as_nn_linear_does():
+    query = EpisodeRows.holding(torch.zeros(500, 1, 25))
+    weights = initial_weights(Draws(0, 0), query, 4)
+    assert 0.199 < weights.abs().max() < 0.2
+    assert abs(weights.mean()) < 2e-3
+    assert weights.var() == pytest.approx(0.04 / 3, rel=0.02)
+    assert torch.equal(initial_weights(Draws(0, 7), query, 4)[0], weights[7])
+
+
+@pytest.mark.parametrize("head", ["baseline", "baseline++"])
+def test_sgd_heads_match_an_independent_loop(hardware, head):
+    bank = make_bank()
+    result = fp.evaluate(bank.to(hardware), head=head, ways=4, shots=1, episodes=60)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        literal = []
+        for support, labels, query, truth in each_episode(bank, result, 1):
+            batches = (torch.randperm(4) for _ in range(100))
+            logits = train_literally(
+                "+" in head, *map(torch.from_numpy, (support, labels, query)), batches
+            )
+            literal.append(accuracy_and_loss(logits.numpy(), truth)[0])
+    gaps = result.per_episode[:, 0] - literal
+    assert abs(gaps.mean()) <= 1.96 * gaps.std(ddof=1) / 60**0.5
+
+
+@pytest.mark.parametrize(
+    ("ways", "shots", "dim", "scale", "strength"),
+    [
+        (5, 5, 80, 1, 1),
+        (2, 3, 20, 1, 0.1),
+        (3, 12, 4, 1, 10),
+        (4, 1, 30, 30, 1),
+        (3, 4, 30, 0.01, 1),
+    ],
+)
+@pytest.mark.parametrize("kind", ["ridge", "logistic"])
+def test_probes_match_scikit_learn(hardware, kind, ways, shots, dim, scale, strength):
+    bank = (make_bank(dim=dim) + 2) * scale
+    head = fp.heads.Ridge(strength) if kind == "ridge" else fp.heads.Logistic(strength)
+    result = fp.evaluate(bank.to(hardware), head=head, ways=ways, shots=shots, episodes=8)
+    scores = []
+    for support, labels, query, truth in each_episode(bank, result, shots):
+        oracle = (
+            RidgeClassifier(strength)
+            if kind == "ridge"
+            else LogisticRegression(C=strength, solver="newton-cholesky", tol=1e-13, max_iter=500)
+        )
+        logits = oracle.fit(support, labels).decision_function(query)
+        if ways == 2:
+            logits = np.stack([-logits, logits], 1) / (1 if kind == "ridge" else 2)
+        scores.append(accuracy_and_loss(logits, truth))
+    assert_result(result, scores, 1e-4)
+
+
+@pytest.mark.parametrize("name", ["episode-est", "episode-est+l2", "episode-lda", "episode-lda+l2"])
+@pytest.mark.parametrize(("shots", "dim"), [(3, 40), (6, 9), (1, 20)])
+def test_per_episode_transforms_match_scipy(hardware, algebra, name, shots, dim):
+    bank = make_bank(dim=dim) + 1
+    result = fp.evaluate(bank.to(hardware), transform=name, ways=4, shots=shots, episodes=6)
+    scores = []
+    for support, labels, query, truth in each_episode(bank, result, shots):
+        directions = literal_directions(name[8:11], support, labels, 3)
+        support, query = support @ directions.T, query @ directions.T
+        if name.endswith("l2"):
+            support, query = (
+                x / np.linalg.norm(x, axis=1, keepdims=True) for x in (support, query)
+            )
+        logits = -cdist(query, support.reshape(4, shots, 3).mean(1), "sqeuclidean")
+        scores.append(accuracy_and_loss(logits, truth))
+    assert_result(result, scores, 1e-5)
+
+
+@pytest.mark.parametrize("name", ["episode-est", "episode-lda"])
+def test_at_one_shot_they_decide_as_the_plain_classifier(hardware, name):
+    bank = make_bank().to(hardware)
+    plain = fp.evaluate(bank, shots=1, episodes=200)
+    assert_array_equal(
+        fp.evaluate(bank, transform=name, replay=plain).per_episode, plain.per_episode
+    )
+
+
+SHIFT_INVARIANT = ["ridge", "logistic", "episode-est"]
+AWKWARD = {
+    "constant": lambda bank: bank * 0 + 1,
+    "zero": lambda bank: bank * 0,
+    "repeated rows": lambda bank: bank[:, :1].expand_as(bank),
+    "classes alike": lambda bank: bank[:1, :2].repeat(8, 15, 1),
+    "one channel": lambda bank: bank[..., :1],
+    "offset": lambda bank: bank + 1e3,
+    "small": lambda bank: bank * 1e-6,
+    "large": lambda bank: bank * 1e6,
+    "half": lambda bank: bank.half(),
+    "double": lambda bank: bank.double(),
+}
+
+
+@pytest.mark.parametrize("features", AWKWARD)
+@pytest.mark.parametrize("method", PER_EPISODE)
+def test_awkward_features(hardware, method, features):
+    result = fp.evaluate(
+        AWKWARD[features](make_bank()).to(hardware), transform=method, shots=[1, 3], episodes=20
+    )
+    assert np.isfinite(result.loss).all()
+    if features in ("constant", "zero"):
+        assert_allclose(result.accuracy, 0.2)
+    elif features == "repeated rows":
+        assert result.accuracy.min() > 0.99
+    elif features in ("half", "double") or (features == "offset" and method in SHIFT_INVARIANT):
+        plain = fp.evaluate(make_bank(), transform=method, replay=result)
+        assert_allclose(result.accuracy, plain.accuracy, atol=2e-3)
+    elif features in ("small", "large") and method in SHIFT_INVARIANT:
+        assert result.accuracy.min() > 0.5
+
+
+@pytest.mark.parametrize("method", PER_EPISODE)
+def test_an_episode_does_not_depend_on_the_others(method):
+    long = fp.evaluate(make_bank(), transform=method, shots=[4, 2], episodes=45)
+    short = fp.evaluate(make_bank(), transform=method, shots=2, episodes=13)
+    assert_array_equal(long.per_episode[:13, 1:], short.per_episode)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"head": "svm"}, "'svm'.*is not one of"),
+        ({"head": "ridge(alpha=0)"}, "alpha must be positive"),
+        ({"transform": "ridge+l2"}, "out of order"),
+        ({"transform": "ridge", "head": "logistic"}, "out of order"),
+    ],
+)
+def test_bad_methods(options, message):
+    with pytest.raises(ValueError, match=message):
+        fp.evaluate(make_bank(), **options)
