@@ -134,14 +134,18 @@ class Moments:
         for first, last in my_runs(len(self._numbers), self._step):
             yield self.read(self._numbers[first:last]), self._row_classes[first:last]
 
-    def _scatter(self, rows: Tensor) -> Tensor:
+    def _new_covariance(self) -> Tensor:
         if self.device.type == "cpu":
-            require_memory(
-                40 * self.dim**2, f"covariances of width {self.dim:,}", "use fewer channels"
-            )
+            what = f"covariances of width {self.dim:,}"
+            require_memory(40 * self.dim**2, what, "use fewer channels")
+        return self.counts.new_zeros(self.dim, self.dim)
+
+    def _scatter(self, rows: Tensor) -> Tensor:
+        scatter = self._new_covariance()
         with self.algebra.working():
-            array = self.algebra.array(rows)
-            return self.algebra.tensor(array.T @ array)
+            total, array = self.algebra.array(scatter), self.algebra.array(rows)
+            total += array.T @ array
+        return scatter
 
     def _residual_scatter(self, weights: Tensor | None) -> Tensor:
         """Return the mean over rows of weights[class] * e e^T, where e is a row's residual."""
@@ -150,18 +154,21 @@ class Moments:
         anchors = self.means.to(dtype if squarable else torch.float64)
         shares = self.counts if weights is None else self.counts * weights
         roots = None if weights is None or self._is_balanced else weights.sqrt().to(anchors.dtype)
-        # Residuals about the rounded means are exact, and this is what the rounding adds to them.
-        excess = self._scatter((self.means - anchors) * shares.sqrt()[:, None])
-        scatter = torch.zeros_like(excess)
-        buffer = anchors.new_empty(min(self._step, len(self._numbers)), self.dim)
-        with self.algebra.working():
-            total = self.algebra.array(scatter)
+        # Residuals about the rounded means are exact; this is what the rounding adds to them.
+        rounding = (self.means - anchors) * shares.sqrt()[:, None]
+        algebra, scatter = self.algebra, self._new_covariance()
+        # Everything in the loop stays in the array module: on a CPU, torch's threads and those of
+        # NumPy's BLAS would each spin while the others work.
+        with algebra.working():
+            total, centres, excess = map(algebra.array, (scatter, anchors, rounding))
             for rows, classes in self._chunks():
-                residuals = torch.index_select(anchors, 0, classes, out=buffer[: len(rows)])
-                residuals.sub_(rows)
+                places = algebra.array(classes)
+                residuals = centres[places]
+                residuals -= algebra.array(rows if rows.itemsize > 2 else rows.float())
                 if roots is not None:
-                    residuals.mul_(roots[classes, None])
-                array = self.algebra.array(residuals)
-                total += array.T @ array
-        sum_over_ranks(scatter)
-        return scatter.sub_(excess).div_(len(self._numbers))
+                    residuals *= algebra.array(roots)[places][:, None]
+                total += residuals.T @ residuals
+            sum_over_ranks(scatter)
+            total -= excess.T @ excess
+            total /= len(self._numbers)
+        return scatter

@@ -27,10 +27,9 @@ class Algebra:
         return tensor
 
     def tensor(self, array: Array) -> Tensor:
-        result = torch.from_dlpack(array)
-        if not result.isfinite().all():
+        if not self.xp.isfinite(array).all():
             raise ValueError(f"{self.name} gave values that are not finite; rescale the features")
-        return result
+        return torch.from_dlpack(array)
 
     def top_eigenpairs(self, matrix: Array, count: int) -> tuple[Array, Array]:
         """Return the largest eigenvalues [..., count], descending, and their columns."""
@@ -65,7 +64,8 @@ class NumPyAlgebra(Algebra):
 
     def top_eigenpairs(self, matrix: Array, count: int) -> tuple[Array, Array]:
         size = matrix.shape[-1]
-        if matrix.ndim > 2 or size < 256 or count > size // 4:
+        # SciPy can stop at the top few, but its own BLAS threads first contend with NumPy's.
+        if matrix.ndim > 2 or size < 1024 or count > size // 4:
             return super().top_eigenpairs(matrix, count)
         from scipy.linalg import eigh
 

@@ -59,17 +59,17 @@ class Transform(Named, torch.nn.Module):
     def fit_moments(self, moments: Moments) -> Self:
         """Fit on statistics that several transforms can share."""
         if self.learns:
+            rows = fingerprints(moments.hashes)  # first: afterwards, BLAS threads would slow it
             for name, value in zip(self.learns, self._learn(moments), strict=True):
                 setattr(self, name, value.to(moments.bank.device, moments.dtype))
-            self._remember(moments)
+            self._remember(moments, rows)
         return self
 
     def _learn(self, moments: Moments) -> tuple[Tensor, ...]:
         raise NotImplementedError
 
-    def _remember(self, moments: Moments) -> None:
-        self.fitted_rows = fingerprints(moments.hashes).to(moments.bank.device)
-        self.backend = moments.algebra.name
+    def _remember(self, moments: Moments, rows: Tensor) -> None:
+        self.fitted_rows, self.backend = rows.to(moments.bank.device), moments.algebra.name
 
     def _accept(self, features: Any) -> Tensor:
         """Return the input as float32 or float64, once it is known to fit."""
@@ -155,7 +155,7 @@ class Chain(Transform):
         for place, step in enumerate(self.steps):
             step.fit_moments(moments.after(Chain(*self.steps[:place])) if place else moments)
         if any(step.learns for step in self.steps):
-            self._remember(moments)
+            self._remember(moments, fingerprints(moments.hashes))
         return self
 
     def forward(self, features: Any) -> Tensor:

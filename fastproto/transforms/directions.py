@@ -25,21 +25,22 @@ def lda_directions(
     algebra: Algebra, offsets: Tensor, within: Tensor, shrinkage: float, width: int, count: int
 ) -> tuple[Tensor, Tensor]:
     """`width` is the features' own D, which `offsets` may have been reduced from."""
-    spread = within.diagonal(dim1=-2, dim2=-1).sum(-1)
-    separation = offsets.square().sum((-2, -1))
-    # With no spread within classes every shrinkage gives the same directions.
-    ridge = (shrinkage * spread / width).where(spread > NEGLIGIBLE * separation, separation)
-    shrunk = within.clone()
-    shrunk.diagonal(dim1=-2, dim2=-1).add_(ridge.where(ridge + spread > 0, 1.0)[..., None])
     with algebra.working() as xp:
-        matrix, means = algebra.array(shrunk), _narrow_factor(algebra, algebra.array(offsets))
+        matrix, means = algebra.array(within) * 1, algebra.array(offsets)
+        at = xp.arange(matrix.shape[-1])
+        spread, separation = matrix[..., at, at].sum(-1), (means * means).sum((-2, -1))
+        # With no spread within classes every shrinkage gives the same directions.
+        ridge = xp.where(spread > NEGLIGIBLE * separation, shrinkage * spread / width, separation)
+        matrix[..., at, at] += (ridge + (ridge + spread <= 0))[..., None]
+        means = _narrow_factor(algebra, means)
         if shrinkage < 1e-4:
             _check_invertible(xp.linalg.eigvalsh(matrix), shrinkage)
         # (W + ridge)^-1 H H^T shares its eigenvalues with the symmetric H^T (W + ridge)^-1 H.
         solved = xp.linalg.solve(matrix, means.mT)
         values, mixes = algebra.top_eigenpairs(means @ solved, count)
-        values, vectors = algebra.tensor(values), algebra.tensor(solved @ mixes).mT
-    return values, vectors / vectors.norm(dim=-1, keepdim=True).clamp(min=1e-300)
+        vectors = (solved @ mixes).mT
+        lengths = (vectors * vectors).sum(-1)[..., None] ** 0.5
+        return algebra.tensor(values), algebra.tensor(vectors / lengths.clip(1e-300, None))
 
 
 def _narrow_factor(algebra: Algebra, offsets: Array) -> Array:
