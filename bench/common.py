@@ -47,13 +47,19 @@ def seconds(job: Job, device: torch.device, calls: int = 1) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def race(jobs: Mapping[str, Job], device: torch.device, budget: float = 6.0) -> dict[str, float]:
-    """Return each warm job's median time. They take turns, so that noise falls on all alike."""
+def race(
+    jobs: Mapping[str, Job], device: torch.device, budget: float = 6.0, rest: float = 0.0
+) -> dict[str, float]:
+    """Return each warm job's median time. They take turns, so that noise falls on all alike.
+
+    A `rest` before each turn lets the last job's threads stop spinning.
+    """
     calls = {name: max(1, int(0.02 / seconds(job, device))) for name, job in jobs.items()}
     times: dict[str, list[float]] = {name: [] for name in jobs}
     deadline, rounds = time.perf_counter() + budget, 0
     while rounds < 3 or (rounds < 25 and time.perf_counter() < deadline):
         for name, job in jobs.items():
+            time.sleep(rest)
             times[name].append(seconds(job, device, calls[name]))
         rounds += 1
     return {name: statistics.median(taken) for name, taken in times.items()}

@@ -59,7 +59,7 @@ def measure(name: str, sizes: list[int], dim: int, args: Any) -> list[dict[str, 
     else:
         model = LinearDiscriminantAnalysis(solver="eigen")
         peers = {"scikit-learn": functools.partial(model.fit, rows.numpy(), labels.numpy())}
-    times = race(fits | peers, args.device, budget=2)
+    times = race(fits | peers, args.device, budget=2, rest=0.2)
     results = []
     for kind, fit in fits.items():
         peer = f"torch {kind}" if rows.is_cuda else "scikit-learn"

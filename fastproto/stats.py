@@ -168,6 +168,7 @@ class Moments:
                 if roots is not None:
                     residuals *= algebra.array(roots)[places][:, None]
                 total += residuals.T @ residuals
+                del residuals  # so that the next chunk takes its memory
             sum_over_ranks(scatter)
             total -= excess.T @ excess
             total /= len(self._numbers)

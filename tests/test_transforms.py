@@ -55,6 +55,13 @@ def test_against_scikit_learn():
     )
 
 
+@pytest.mark.parametrize("rho", [0, 1e-3, 0.1, 3, 1000])
+def test_est_whether_or_not_its_iteration_converges(rho):
+    rows, labels = ragged_classes(6, 40)
+    expected = literal_directions("est", rows, labels, 4, rho)
+    assert_same_directions(fp.EST(4, rho).fit(rows, labels).components, expected, 1e-12)
+
+
 def test_est_ranks_by_signed_eigenvalue():
     est = fp.EST(dim=12, rho=5).fit(ROWS, LABELS)
     assert est.eigenvalues[-1] < -est.eigenvalues[0].abs()

@@ -36,6 +36,12 @@ class Algebra:
         values, vectors = self.xp.linalg.eigh(matrix)
         return self.xp.flip(values[..., -count:], (-1,)), self.xp.flip(vectors[..., -count:], (-1,))
 
+    def top_eigenpairs_near(self, matrix: Array, count: int, guess: Array) -> tuple[Array, Array]:
+        """The same, for a matrix with at most as many positive eigenvalues as `guess` has rows,
+        whose span is likely close to theirs.
+        """
+        return self.top_eigenpairs(matrix, count)
+
     def product_dtype(self) -> torch.dtype:
         """Return the narrowest type whose matrix products have all of float32's digits."""
         return exact_product_dtype(self.device)
@@ -71,6 +77,24 @@ class NumPyAlgebra(Algebra):
 
         values, vectors = eigh(matrix, subset_by_index=(size - count, size - 1), driver="evx")
         return values[::-1], vectors[:, ::-1]
+
+    def top_eigenpairs_near(self, matrix: Array, count: int, guess: Array) -> tuple[Array, Array]:
+        if matrix.ndim == 2 and count <= len(guess) <= len(matrix) // 4:
+            # Subspace iteration. Converged pairs that are all positive must be the top ones.
+            image, error = guess.T, np.inf
+            while True:
+                basis = np.linalg.qr(image).Q
+                image = matrix @ basis
+                values, mixes = super().top_eigenpairs(basis.T @ image, len(guess))
+                if values[-1] <= 0:
+                    break
+                vectors, earlier = basis @ mixes, error
+                error = np.linalg.norm(image @ mixes / values - vectors, axis=0).max()
+                if error < 1e-9:
+                    return values[:count], vectors[:, :count]
+                if not error < earlier / 8:  # the direct solver will be sooner
+                    break
+        return self.top_eigenpairs(matrix, count)
 
     def product_dtype(self) -> torch.dtype:
         return torch.float32

@@ -17,7 +17,8 @@ def est_directions(
     with algebra.working():
         means = algebra.array(offsets)
         matrix = means.mT @ means - rho * algebra.array(within)
-        values, vectors = algebra.top_eigenpairs(matrix, count)
+        # The offsets are linearly dependent, so all but one span them.
+        values, vectors = algebra.top_eigenpairs_near(matrix, count, means[..., 1:, :])
         return algebra.tensor(values), algebra.tensor(vectors).mT
 
 
