@@ -1,0 +1,1 @@
+"""From images to a trained backbone, its features and the papers' tables."""
