@@ -1,0 +1,138 @@
+"""A backbone with what surrounds it: uint8 images in, rows of features out."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastproto.training.augment import augment, grey
+from fastproto.training.backbones import Size
+
+Normalization = tuple[tuple[float, ...], tuple[float, ...]]  # each channel's mean, then deviation
+
+IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+# Where Hugging Face's models put an image's features, best first.
+_OUTPUT_FIELDS = ("image_embeds", "pooler_output", "last_hidden_state", "logits")
+
+
+class Encoder(nn.Module):
+    """Maps uint8 images [B, H, W, C] to features [B, D].
+
+    Args:
+        channels_last: hand the backbone its images in that layout. A module that calls `view`
+            fails on it, so it is for the backbones that are built in.
+    """
+
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(
+        self,
+        backbone: nn.Module,
+        size: Size,
+        channels: int,
+        normalize: Normalization | None,
+        *,
+        augment: bool = False,
+        channels_last: bool = False,
+    ) -> None:
+        super().__init__()
+        self.backbone, self.size, self.channels, self.augment = backbone, size, channels, augment
+        self.layout = torch.channels_last if channels_last else torch.contiguous_format
+        self.normalize = normalize is not None
+        mean, deviation = torch.tensor(normalize or ((0,), (1,)), dtype=torch.float32)
+        self.register_buffer("mean", mean[:, None, None], persistent=False)
+        self.register_buffer("deviation", deviation[:, None, None], persistent=False)
+        floats = (weight.dtype for weight in backbone.parameters() if weight.is_floating_point())
+        self.dtype = next(floats, torch.float32)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        images = _fit(pixels.permute(0, 3, 1, 2).float() / 255, self.size)
+        if self.augment and self.training:
+            images = augment(images)
+        images = grey(images) if self.channels == 1 else images.expand(-1, 3, -1, -1)
+        if self.normalize:
+            images = (images - self.mean) / self.deviation
+        # A copy, because one channel's strides can pass for either layout.
+        images = images.to(self.dtype, memory_format=self.layout, copy=True)
+        return _feature_rows(self.backbone(images), len(pixels))
+
+    def feature_width(self) -> int:
+        blank = torch.zeros(
+            2, *self.size, self.channels, dtype=torch.uint8, device=self.mean.device
+        )
+        with evaluating(self):
+            return self(blank).shape[1]
+
+
+@contextmanager
+def evaluating(network: nn.Module) -> Iterator[None]:
+    """Turn off gradients and training mode, and afterwards give each layer its mode back."""
+    modes = {layer: layer.training for layer in network.modules()}
+    network.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for layer, mode in modes.items():
+            layer.training = mode
+
+
+def input_channels(backbone: nn.Module, default: int) -> int:
+    """Return whether a user's network reads grey or RGB, going by its first convolution."""
+    first = next((layer for layer in backbone.modules() if isinstance(layer, nn.Conv2d)), None)
+    return first.in_channels if first is not None and first.in_channels in (1, 3) else default
+
+
+def choose_normalization(asked: Any, backbone: object, channels: int) -> Normalization | None:
+    """Return what was asked for, or else what a timm model was trained with."""
+    if asked is None:
+        trained_with = getattr(backbone, "pretrained_cfg", None) or {}
+        if len(trained_with.get("mean", ())) != channels:
+            return None
+        asked = trained_with["mean"], trained_with["std"]
+    try:
+        table = np.array(
+            IMAGENET if isinstance(asked, str) and asked == "imagenet" else asked, float
+        )
+        mean, deviation = np.broadcast_to(table.reshape(len(table), -1), (2, channels))
+        if len(table) != 2 or not (np.isfinite(table).all() and deviation.min() > 0):
+            raise ValueError
+    except (ValueError, TypeError):
+        raise ValueError(
+            f"normalize must be 'imagenet' (for RGB) or (mean, std), each one number or one for "
+            f"each of {channels} channels, with std above 0; not {asked!r}"
+        ) from None
+    return tuple(mean.tolist()), tuple(deviation.tolist())
+
+
+def _fit(images: Tensor, size: Size) -> Tensor:
+    """Crop the centre to the proportions of `size`, and scale it to that."""
+    height, width = images.shape[2:]
+    if (height, width) == size:
+        return images
+    scale = min(height / size[0], width / size[1])
+    rows, columns = (max(1, round(side * scale)) for side in size)
+    centre = images.narrow(2, (height - rows) // 2, rows).narrow(3, (width - columns) // 2, columns)
+    return F.interpolate(centre, size, mode="bicubic", antialias=True).clamp(0, 1)
+
+
+def _feature_rows(output: Any, count: int) -> Tensor:
+    if isinstance(output, Mapping):
+        field = next((name for name in _OUTPUT_FIELDS if output.get(name) is not None), None)
+        if field is None:
+            raise TypeError(f"the backbone returned {list(output)}, but none of {_OUTPUT_FIELDS}")
+        output = output[field]
+        if field == "last_hidden_state":  # tokens [B, T, D], or maps [B, D, H, W]
+            output = output.mean(1 if output.ndim == 3 else (2, 3))
+    if not isinstance(output, Tensor):
+        raise TypeError(f"the backbone must return one tensor, not a {type(output).__name__}")
+    if output.ndim < 2 or len(output) != count:
+        raise ValueError(
+            f"the backbone must return [{count}, ...] for {count} images, not {list(output.shape)}"
+        )
+    return output.flatten(1)
