@@ -78,10 +78,18 @@ _LAYERS: dict[str, Callable[[int, Size], list[nn.Module]]] = {
 BACKBONES = tuple(_LAYERS)
 
 
+def built_in_name(asked: object) -> str:
+    """Match "Conv-4" and "ResNet18" too."""
+    name = asked.lower().replace("-", "") if isinstance(asked, str) else None
+    if name is None or name not in BACKBONES:
+        kind = TypeError if name is None else ValueError
+        raise kind(f"backbone must be an nn.Module or one of {BACKBONES}, not {asked!r}")
+    return name
+
+
 def build_backbone(name: str, channels: int = 3, size: Size = (84, 84)) -> nn.Sequential:
     """Return a new network for images of `channels` and `size`, with channels-last weights."""
-    if name not in _LAYERS:
-        raise ValueError(f"backbone must be an nn.Module or one of {BACKBONES}, not {name!r}")
+    name = built_in_name(name)
     if name != "resnet18" and min(size) < 16:
         raise ValueError(
             f"{name} halves its images four times, so they need 16 pixels a side; "

@@ -65,8 +65,12 @@ class Encoder(nn.Module):
         blank = torch.zeros(
             2, *self.size, self.channels, dtype=torch.uint8, device=self.mean.device
         )
-        with evaluating(self):
-            return self(blank).shape[1]
+        try:
+            with evaluating(self):
+                return self(blank).shape[1]
+        except RuntimeError as error:
+            shape = [2, self.channels, *self.size]
+            raise ValueError(f"the backbone fails on images of shape {shape}: {error}") from error
 
 
 @contextmanager
@@ -91,6 +95,11 @@ def input_channels(backbone: nn.Module, default: int) -> int:
 def choose_normalization(asked: Any, backbone: object, channels: int) -> Normalization | None:
     """Return what was asked for, or else what a timm model was trained with."""
     if asked is None:
+        if source := getattr(backbone, "name_or_path", None):
+            raise ValueError(
+                f"the Hugging Face model {source} does not record how its images were normalised; "
+                "pass normalize=(processor.image_mean, processor.image_std)"
+            )
         trained_with = getattr(backbone, "pretrained_cfg", None) or {}
         if len(trained_with.get("mean", ())) != channels:
             return None

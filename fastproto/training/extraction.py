@@ -114,11 +114,11 @@ def embed(
         autocast(feed.device, precision),
         progress_bar("extracting", len(mine), progress) as show,
     ):
-        pixels = map(feed.__getitem__, mine)
-        upcoming = next(pixels, None)
+        fetched = map(feed.__getitem__, mine)
+        upcoming = next(fetched, None)
         for done, places in enumerate(mine, 1):
             rows = encoder(upcoming)
-            upcoming = next(pixels, None)  # gathered while a GPU works on `rows`
+            upcoming = next(fetched, None)  # gathered while a GPU works on `rows`
             features[places] = rows.to("cpu", torch.float32)
             show(done, "")
     sum_over_ranks(features)

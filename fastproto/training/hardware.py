@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from fastproto.bank import FeatureBank
+from fastproto.checks import checked_device
 from fastproto.episodes import random_key
 from fastproto.ranks import rank_and_world_size
 
@@ -24,7 +24,7 @@ def choose_device(asked: str | torch.device | None) -> torch.device:
         asked = "cuda" if torch.cuda.is_available() else "cpu"
     if str(asked) == "cuda" and "LOCAL_RANK" in os.environ:
         asked = f"cuda:{os.environ['LOCAL_RANK']}"
-    return FeatureBank(torch.zeros(1, 1, 1)).to(asked).device
+    return checked_device(asked)
 
 
 def fastest_precision(device: torch.device) -> str:
@@ -36,11 +36,16 @@ def fastest_precision(device: torch.device) -> str:
     return "bfloat16" if native else "float32"
 
 
-def autocast(device: torch.device, precision: str) -> torch.autocast:
+def check_precision(precision: str) -> str:
     if precision not in PRECISIONS:
         raise ValueError(f"precision must be one of {PRECISIONS}, not {precision!r}")
+    return precision
+
+
+def autocast(device: torch.device, precision: str) -> torch.autocast:
+    halved = check_precision(precision) == "bfloat16"
     # A CUDA graph must recast the weights at each replay, so the casts cannot be cached.
-    return torch.autocast(device.type, torch.bfloat16, precision == "bfloat16", cache_enabled=False)
+    return torch.autocast(device.type, torch.bfloat16, halved, cache_enabled=False)
 
 
 @contextmanager

@@ -2,8 +2,6 @@
 
 import hashlib
 import os
-import zipfile
-import zlib
 from typing import Any, Self
 
 import numpy as np
@@ -13,7 +11,9 @@ from fastproto.arrays import as_numpy, as_tensor
 from fastproto.bank import PARTS
 from fastproto.checks import first_few, require_memory
 from fastproto.classes import ClassIndex
-from fastproto.io.atomic import atomic_write
+from fastproto.io.npz import read_arrays, write_arrays
+
+_FIELDS = ("images", "labels", "class_names", "split")
 
 
 class ImageSet:
@@ -60,20 +60,20 @@ class ImageSet:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Read an .npz file of images. No code in the file is run."""
+        arrays = read_arrays(path, _FIELDS)
         try:
-            with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
-                if "images" not in arrays or "labels" not in arrays:
-                    raise ValueError(f"it needs 'images' and 'labels', and has {arrays.files}")
-                return cls(*map(arrays.get, ("images", "labels", "class_names", "split")))
-        except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, TypeError) as error:
-            raise ValueError(f"{path} cannot be read as an .npz file of images: {error}") from None
+            if "images" not in arrays or "labels" not in arrays:
+                raise ValueError("it needs 'images' and 'labels'")
+            return cls(*map(arrays.get, _FIELDS))
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"{path} is not a set of images: {error}") from None
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write an .npz file that `load_images` reads, atomically."""
-        images = self.images.squeeze(3).numpy()
-        split: dict[str, Any] = {} if self.split is None else {"split": self.split}
-        with atomic_write(path) as file:
-            np.savez(file, images=images, labels=self.labels, class_names=self.class_names, **split)
+        arrays = self.images.squeeze(3).numpy(), self.labels, self.class_names, self.split
+        write_arrays(
+            path, {name: x for name, x in zip(_FIELDS, arrays, strict=True) if x is not None}
+        )
 
     @property
     def size(self) -> tuple[int, int]:

@@ -17,7 +17,7 @@ from fastproto.training.console import progress_bar, say
 from fastproto.training.datasets import Data, load_images
 from fastproto.training.hardware import choose_device, join_torchrun, on_first_rank, working_on
 from fastproto.training.journal import DivergedError, Journal
-from fastproto.training.recipe import choose_recipe, resumed_recipe
+from fastproto.training.recipe import choose_recipe, given_options, resumed_recipe
 from fastproto.training.runs import Run, claim_folder, open_run, read_best
 from fastproto.training.trainer import Trainer
 from fastproto.training.validation import Validation
@@ -81,14 +81,7 @@ def train(
         resume: carry on the run in `out`, if there is one. Only its length may change, upwards.
         progress: report to standard error.
     """
-    options = {
-        **{"method": method, "backbone": backbone, "seed": seed, "precision": precision},
-        **{"ways": ways, "shots": shots, "queries": queries, "episodes": episodes},
-        **{"epochs": epochs, "batch_size": batch_size, "learning_rate": learning_rate},
-        **{"halve_every": halve_every, "validate_every": validate_every},
-        **{"size": size, "normalize": normalize, "rotations": rotations, "augment": augment},
-    }
-    asked = {name: value for name, value in options.items() if value is not None}
+    asked = given_options(locals())
     module = backbone if isinstance(backbone, nn.Module) else None
     folder, target = Path(out), choose_device(device)
     join_torchrun(target)
@@ -102,9 +95,9 @@ def train(
         if stored is None:
             recipe = choose_recipe(images, target, asked)
         else:
-            recipe = resumed_recipe(stored["recipe"], images, target, asked)
             if stored["images"] != about["images"]:
                 raise ValueError(f"the run in {folder} was trained on other images or classes")
+            recipe = resumed_recipe(stored["recipe"], images, target, asked)
         if recipe.rotations:
             images = images.with_rotations()
 

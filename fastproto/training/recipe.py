@@ -1,20 +1,18 @@
 """Everything that decides a run's result: defaults fit the data; the rest is met or refused."""
 
-import math
-from dataclasses import asdict, dataclass, replace
-from numbers import Real
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from fastproto.checks import first_few, shot_counts, whole_number
+from fastproto.checks import first_few, real_number, shot_counts, whole_number
 from fastproto.ranks import rank_and_world_size
-from fastproto.training.backbones import BACKBONES, Size
+from fastproto.training.backbones import BACKBONES, Size, built_in_name
 from fastproto.training.datasets import conventions_of, image_size
 from fastproto.training.encoder import Encoder, Normalization, choose_normalization, input_channels
-from fastproto.training.hardware import autocast, fastest_precision
+from fastproto.training.hardware import check_precision, fastest_precision
 from fastproto.training.images import ImageSet
 
 METHODS = ("protonet", "baseline", "baseline++")
@@ -66,6 +64,14 @@ class Recipe:
         return f"{self.method} on {self.backbone}: {schedule}, {self.precision}{ranks}"
 
 
+# The fields that are arguments of `train`. The other two follow from the images and the launch.
+OPTIONS = tuple(field.name for field in fields(Recipe) if field.name not in ("channels", "ranks"))
+
+
+def given_options(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: values[name] for name in OPTIONS if values.get(name) is not None}
+
+
 def describe_shots(shots: tuple[int, ...]) -> str:
     if len(shots) > 1 and shots == tuple(range(shots[0], shots[-1] + 1)):
         return f"{shots[0]}-{shots[-1]}"
@@ -78,24 +84,27 @@ def choose_recipe(images: ImageSet, device: torch.device, asked: dict[str, Any])
     if method not in METHODS:
         raise ValueError(f"method must be one of {METHODS}, not {method!r}")
     episodic = method == "protonet"
-    own, foreign = (EPISODIC_OPTIONS, BATCH_OPTIONS)[:: 1 if episodic else -1]
+    own, foreign = (
+        (EPISODIC_OPTIONS, BATCH_OPTIONS) if episodic else (BATCH_OPTIONS, EPISODIC_OPTIONS)
+    )
     if misplaced := [name for name in foreign if name in asked]:
         raise ValueError(f"{method} takes {', '.join(own)}; it has no {' or '.join(misplaced)}")
 
-    backbone, channels = asked.get("backbone", "conv4"), asked.get("channels", images.channels)
+    backbone = asked.get("backbone", "conv4")
     if isinstance(backbone, nn.Module):
-        channels = input_channels(backbone, channels)
+        name = f"module:{type(backbone).__qualname__}"
+        channels = input_channels(backbone, images.channels)
+    else:
+        name, channels = built_in_name(backbone), images.channels
     rotations = _flag("rotations", asked.get("rotations", conventions_of(images).rotations))
     sizes = class_sizes(images, "train") * (4 if rotations else 1)
     if len(sizes) < 2:
         raise ValueError(
             f"training needs two classes or more; there are {images.describe_classes()}"
         )
-    precision = asked.get("precision", fastest_precision(device))
-    autocast(device, precision)
     return Recipe(
         method=method,
-        backbone=backbone_name(backbone),
+        backbone=name,
         size=image_size(asked.get("size", images.size)),
         channels=channels,
         normalize=choose_normalization(asked.get("normalize"), backbone, channels),
@@ -103,11 +112,11 @@ def choose_recipe(images: ImageSet, device: torch.device, asked: dict[str, Any])
         # Grey sets are mostly characters, which a flip would turn into others.
         augment=_flag("augment", asked.get("augment", not episodic and images.channels == 3)),
         **(_episode_options(images, sizes, asked) if episodic else _batch_options(sizes, asked)),
-        learning_rate=_learning_rate(asked.get("learning_rate", 1e-3)),
+        learning_rate=real_number("learning_rate", asked.get("learning_rate", 1e-3)),
         halve_every=_count(asked, "halve_every", 2000 if episodic else 0, least=0),
         validate_every=_count(asked, "validate_every", 500 if episodic else 1),
         seed=_count(asked, "seed", 0, least=0),
-        precision=precision,
+        precision=check_precision(asked.get("precision", fastest_precision(device))),
         ranks=rank_and_world_size()[1],
     )
 
@@ -118,7 +127,7 @@ def resumed_recipe(
     """Return the stored recipe, made longer if that was asked for. Nothing else may change."""
     if not stored.built_in and "backbone" not in asked:
         raise ValueError(f"the run trains your own {stored.backbone}; pass it as backbone again")
-    kept = {name: value for name, value in asdict(stored).items() if value is not None}
+    kept = given_options(asdict(stored))
     # Another method would not take the stored options.
     same_method = asked.get("method", stored.method) == stored.method
     recipe = choose_recipe(images, device, kept | asked if same_method else asked)
@@ -136,16 +145,6 @@ def resumed_recipe(
             "Start a new run in another folder"
         )
     return recipe
-
-
-def backbone_name(backbone: Any) -> str:
-    if isinstance(backbone, nn.Module):
-        return f"module:{type(backbone).__qualname__}"
-    name = backbone.lower().replace("-", "") if isinstance(backbone, str) else None
-    if name is None or name not in BACKBONES:
-        kind = ValueError if name else TypeError
-        raise kind(f"backbone must be an nn.Module or one of {BACKBONES}, not {backbone!r}")
-    return name
 
 
 def class_sizes(images: ImageSet, part: str) -> list[tuple[int, Any]]:
@@ -194,9 +193,3 @@ def _flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, not {value!r}")
     return bool(value)
-
-
-def _learning_rate(value: Any) -> float:
-    if not isinstance(value, Real) or not 0 < float(value) < math.inf:
-        raise ValueError(f"learning_rate must be a positive number, not {value!r}")
-    return float(value)
