@@ -25,6 +25,14 @@ if TYPE_CHECKING:
     from fastproto.sampler import EpisodeSampler as EpisodeSampler
     from fastproto.stats import ClassStats as ClassStats
     from fastproto.stats import class_stats as class_stats
+    from fastproto.training.backbones import build_backbone as build_backbone
+    from fastproto.training.datasets import load_images as load_images
+    from fastproto.training.extraction import extract as extract
+    from fastproto.training.images import ImageSet as ImageSet
+    from fastproto.training.loop import train as train
+    from fastproto.training.runs import Run as Run
+    from fastproto.training.runs import load_run as load_run
+    from fastproto.training.studies.reproduction import reproduce as reproduce
     from fastproto.transforms import EST as EST
     from fastproto.transforms import L2 as L2
     from fastproto.transforms import LDA as LDA
@@ -61,6 +69,14 @@ _MODULE_OF = {
     "Center": "transforms",
     "Chain": "transforms",
     "Transform": "transforms",
+    "ImageSet": "training.images",
+    "Run": "training.runs",
+    "build_backbone": "training.backbones",
+    "extract": "training.extraction",
+    "load_images": "training.datasets",
+    "load_run": "training.runs",
+    "reproduce": "training.studies.reproduction",
+    "train": "training.loop",
 }
 _SUBMODULES = ["compat", "heads", "nn", "theory"]
 __all__ = [*_MODULE_OF, *_SUBMODULES]

@@ -1,9 +1,12 @@
 """The command line. Commands import the library themselves, so that help does not load torch."""
 
+from collections.abc import Callable
+
 import typer
 
 from fastproto.cli.common import one_line_errors
 from fastproto.cli.demo import demo
+from fastproto.cli.training import extract, reproduce, train
 
 app = typer.Typer(no_args_is_help=True, add_completion=False)
 
@@ -13,5 +16,6 @@ def main() -> None:
     """Few-shot evaluation on fused C++ and Triton kernels."""
 
 
-for command in (demo,):
+COMMANDS: list[Callable[..., None]] = [demo, train, extract, reproduce]
+for command in COMMANDS:
     app.command()(one_line_errors(command))

@@ -1,0 +1,1 @@
+"""The papers' experiments, each from images to its tables."""
