@@ -3,7 +3,7 @@
 import copy
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -13,7 +13,9 @@ from torch import Tensor
 from fastproto.arrays import as_table, as_tensor, join_rows
 from fastproto.checks import checked_device, first_few, require_memory, whole_number
 from fastproto.classes import ClassIndex, label_array
-from fastproto.io.npz import BankArrays, read_npz, write_npz
+from fastproto.io.files import read_bank, read_labels
+from fastproto.io.layouts import Choices
+from fastproto.io.npz import write_arrays
 from fastproto.kernels import Table, backend_for
 from fastproto.kernels.linalg import without_autocast
 
@@ -37,6 +39,7 @@ class FeatureBank:
     ) -> None:
         rows, self.index = _arrange(features, labels)
         self.table = as_table(rows)
+        self.note: str | None = None  # on which of a file's columns were read
         self._parts = None if split is None else _parts_of(self.index, split)
 
     @property
@@ -108,13 +111,16 @@ class FeatureBank:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write this bank's classes as an .npz file that `load` reads, atomically."""
+        if not os.fspath(path).lower().endswith(".npz"):
+            raise ValueError(f"a bank is saved as an .npz file, so {path} must end in .npz")
         positions = self.index.class_of_rows(len(self.table.rows))
         rows = self.features.cpu()
         features = (rows.float() if rows.dtype == torch.bfloat16 else rows).numpy()
         names = self.classes
         if names.dtype == object:  # mixed kinds of label, which only a pickle could keep
             names = np.array([str(name) for name in names])
-        write_npz(path, BankArrays(features, positions[positions >= 0], names, self._parts))
+        arrays = {"features": features, "labels": positions[positions >= 0], "class_names": names}
+        write_arrays(path, arrays if self._parts is None else arrays | {"split": self._parts})
 
     def read(self, numbers: np.ndarray) -> Tensor:
         """Return the rows with these numbers, without a copy if they are adjacent."""
@@ -159,24 +165,54 @@ class FeatureBank:
         return part
 
 
-def load(path: str | os.PathLike[str]) -> FeatureBank:
-    """Read a feature bank from an .npz file. No code in the file is run."""
-    arrays = read_npz(path)
+def load(
+    path: str | os.PathLike[str],
+    labels: Any = None,
+    *,
+    label_column: str | None = None,
+    feature_columns: str | Sequence[str] | None = None,
+    decimal: str | None = None,
+) -> FeatureBank:
+    """Read a feature bank from a file. No code in the file is run.
+
+    Args:
+        path: .npz, .npy (memory-mapped), .pt, .safetensors, HDF5, a pickle, Parquet, CSV or TSV.
+        labels: the labels, or a second file that holds them.
+        label_column: the column or array of labels, where the file leaves that open.
+        feature_columns: likewise for the features: names, or patterns such as "emb_*".
+        decimal: "." or ",", where a CSV file leaves that open.
+    """
+    if decimal not in (None, ".", ","):
+        raise ValueError(f"decimal must be '.' or ',', not {decimal!r}")
+    wanted = [feature_columns] if isinstance(feature_columns, str) else feature_columns
+    choices = Choices(label_column, wanted, decimal)
+    if labels is None:
+        arrays = read_bank(path, choices)
+    else:
+        arrays = read_bank(path, choices._replace(label_column=None, has_own_labels=True))
+        if isinstance(labels, str | os.PathLike):
+            labels = read_labels(labels, len(arrays.features), choices)
+        arrays = arrays._replace(labels=labels)
+    if arrays.labels is None and getattr(arrays.features, "ndim", None) == 2:
+        raise ValueError(f"{path} holds features without labels; give them with labels= (--labels)")
     split = None if arrays.split is None else dict(enumerate(arrays.split.astype(str).tolist()))
     bank = FeatureBank(arrays.features, arrays.labels, split=split)
     if arrays.class_names is not None:
         # Naming the classes after indexing them keeps two that share a name apart.
-        bank.index.names = arrays.class_names[bank.index.names]
+        bank.index.names = label_array(arrays.class_names[bank.index.names].tolist())
+    bank.note = arrays.note
     return bank
 
 
 def as_bank(features: Any, labels: Any = None) -> FeatureBank:
     """Return a bank from any form of features that the public calls take."""
-    if not isinstance(features, FeatureBank | str | os.PathLike):
+    if isinstance(features, str | os.PathLike):
+        return load(features, labels)
+    if not isinstance(features, FeatureBank):
         return FeatureBank(features, labels)
     if labels is not None:
-        raise ValueError("labels cannot be given with a FeatureBank or a file, which has its own")
-    return features if isinstance(features, FeatureBank) else load(features)
+        raise ValueError("labels cannot be given with a FeatureBank, which has its own")
+    return features
 
 
 def _arrange(features: Any, labels: Any) -> tuple[Tensor, ClassIndex]:

@@ -120,8 +120,8 @@ def test_a_failed_save_keeps_the_old_file(split_file, monkeypatch):
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
-        ({"x": ROWS, "labels": LABELS}, "no array called 'features'"),
-        ({"features": ROWS}, "without labels"),
+        ({"labels": LABELS}, "features were not found"),
+        ({"features": ROWS}, "labels were not found"),
         ({"features": ROWS, "labels": LABELS, "class_names": ["a"]}, "class_names"),
         ({"features": ROWS, "labels": LABELS, "split": ["novel"] * 6}, "'novel'"),
         ({"features": np.array([print]), "labels": LABELS}, "cannot be read"),

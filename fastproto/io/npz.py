@@ -1,60 +1,65 @@
-"""The .npz layout of a feature bank, which docs/banks.md describes."""
+"""NumPy's files."""
 
-import os
+import math
 import zipfile
-import zlib
 from collections.abc import Container, Mapping
-from typing import NamedTuple
+from typing import IO
 
 import numpy as np
+from numpy.lib import format as npy
 
 from fastproto.io.atomic import atomic_write
+from fastproto.io.layouts import Path
+from fastproto.io.limits import reading, require_room
+from fastproto.io.pickles import unpickle
 
 
-class BankArrays(NamedTuple):
-    features: np.ndarray
-    labels: np.ndarray | None = None
-    class_names: np.ndarray | None = None  # [C], which the labels index
-    split: np.ndarray | None = None  # [C], likewise
+def _read_header(file: IO[bytes], size: int) -> tuple[int, bool]:
+    """Return the bytes that an array declares, and whether it is pickled, as strings may be."""
+    read = (
+        npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+    )
+    shape, _, dtype = read(file)
+    declared = math.prod(shape) * dtype.itemsize
+    if not dtype.hasobject and declared > size - file.tell():
+        raise ValueError(f"it is cut short: an array declares {declared:,} bytes, and has {size:,}")
+    return declared, dtype.hasobject
 
 
-def read_arrays(
-    path: str | os.PathLike[str], names: Container[str] | None = None
-) -> dict[str, np.ndarray]:
-    """Return the arrays with these names, or all of them. Pickles are refused."""
-    try:
-        with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            return {name: archive[name] for name in archive if names is None or name in names}
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, MemoryError) as error:
-        raise ValueError(f"{path} cannot be read as an .npz file of arrays: {error}") from None
+def map_npy(path: Path) -> np.ndarray:
+    with open(path, "rb") as file:
+        size = file.seek(0, 2)
+        file.seek(0)
+        if _read_header(file, size)[1]:
+            array = unpickle(file)
+            return array.item() if array.ndim == 0 else array
+    return np.load(path, mmap_mode="r")
 
 
-def write_arrays(path: str | os.PathLike[str], arrays: Mapping[str, np.ndarray]) -> None:
+def read_npz(path: Path, names: Container[str] | None = None) -> dict[str, np.ndarray]:
+    """Return the arrays with these names, or all of them."""
+    arrays = {}
+    with zipfile.ZipFile(path) as archive:
+        for member in archive.infolist():
+            name = member.filename.removesuffix(".npy")
+            if names is not None and name not in names:
+                continue
+            require_room(member.file_size)
+            with archive.open(member) as file:
+                if _read_header(file, member.file_size)[1]:
+                    arrays[name] = unpickle(file)
+                else:
+                    file.seek(0)
+                    arrays[name] = npy.read_array(file)
+    return arrays
+
+
+def read_arrays(path: Path, names: Container[str] | None = None) -> dict[str, np.ndarray]:
+    """As `read_npz`, with errors that name the file."""
+    with reading(path):
+        return read_npz(path, names)
+
+
+def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
     with atomic_write(path) as file:
         np.savez(file, allow_pickle=False, **arrays)
-
-
-def read_npz(path: str | os.PathLike[str]) -> BankArrays:
-    arrays = read_arrays(path, BankArrays._fields)
-    if "features" not in arrays:
-        raise ValueError(f"{path} has no array called 'features'")
-    bank = BankArrays(**arrays)
-    labels = (
-        np.arange(len(bank.features))
-        if bank.labels is None and bank.features.ndim == 3
-        else bank.labels
-    )
-    for name, values in (("class_names", bank.class_names), ("split", bank.split)):
-        if values is None or labels is None:
-            continue
-        whole = labels.dtype.kind in "iu" and values.ndim == 1
-        if not whole or ((labels < 0) | (labels >= len(values))).any():
-            raise ValueError(
-                f"{path}: '{name}' must have one entry a class, and 'labels' must be integers "
-                f"that index it, from 0 to {values.size - 1}"
-            )
-    return bank
-
-
-def write_npz(path: str | os.PathLike[str], bank: BankArrays) -> None:
-    write_arrays(path, {name: x for name, x in bank._asdict().items() if x is not None})

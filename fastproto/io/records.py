@@ -1,15 +1,13 @@
 """Versioned files of plain settings and arrays: an .npz with a JSON header, which runs no code."""
 
 import json
-import os
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from fastproto.io.layouts import Path
 from fastproto.io.npz import read_arrays, write_arrays
-
-Path = str | os.PathLike[str]
 
 
 def write_record(

@@ -1,0 +1,115 @@
+"""Time fastproto.load against each library's bare call plus FeatureBank's checks, at two sizes."""
+
+import functools
+import pickle
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet as pq
+import safetensors.torch
+import torch
+from common import argument_parser, chosen, gaussian_classes, peak_megabytes, progress, race, show
+
+import fastproto as fp
+
+
+def write(path: Path, rows: torch.Tensor, labels: torch.Tensor) -> None:
+    tensors = {"features": rows, "labels": labels}
+    arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
+    wide = {"label": arrays["labels"], **{f"f{i}": x for i, x in enumerate(rows.T.numpy())}}
+    match path.name:
+        case "npz.npz":
+            np.savez(path, **arrays)
+        case "npy.npy":
+            np.save(path, arrays["features"])
+            np.save(path.with_stem("labels"), arrays["labels"])
+        case "torch.pt":
+            torch.save(tensors, path)
+        case "safetensors.safetensors":
+            safetensors.torch.save_file(tensors, path)
+        case "hdf5.h5":
+            with h5py.File(path, "w") as file:
+                file.update(arrays)
+        case "pickle.plk":
+            by_class = {c: list(rows[labels == c].numpy()) for c in labels.unique().tolist()}
+            path.write_bytes(pickle.dumps(by_class))
+        case "lists.parquet":
+            lists = pa.FixedSizeListArray.from_arrays(arrays["features"].ravel(), rows.shape[1])
+            pq.write_table(pa.table({"embedding": lists, "label": arrays["labels"]}), path)
+        case "wide.parquet":
+            pq.write_table(pa.table(wide), path)
+        case "wide.csv":
+            pyarrow.csv.write_csv(pa.table(wide), path)
+
+
+def from_hdf5(path: Path) -> list[np.ndarray]:
+    with h5py.File(path) as file:
+        return [file["features"][:], file["labels"][:]]
+
+
+def from_lists(table: pa.Table) -> list[np.ndarray]:
+    values = table["embedding"].combine_chunks().flatten().to_numpy()
+    return [values.reshape(len(table), -1), table["label"].to_numpy()]
+
+
+def from_wide(table: pa.Table) -> list[np.ndarray]:
+    columns = table.drop_columns("label").combine_chunks().to_batches()[0]
+    return [columns.to_tensor().to_numpy(), table["label"].to_numpy()]
+
+
+BARE = {
+    "npz.npz": lambda path: np.load(path).values(),
+    "npy.npy": lambda path: [np.load(path, mmap_mode="r"), np.load(path.with_stem("labels"))],
+    "torch.pt": lambda path: torch.load(path).values(),
+    "safetensors.safetensors": lambda path: [
+        x for _, x in sorted(safetensors.torch.load_file(path).items())
+    ],
+    "hdf5.h5": from_hdf5,
+    "pickle.plk": lambda path: [pickle.loads(path.read_bytes())],
+    "lists.parquet": lambda path: from_lists(pq.read_table(path)),
+    "wide.parquet": lambda path: from_wide(pq.read_table(path)),
+    "wide.csv": lambda path: from_wide(pyarrow.csv.read_csv(path)),
+}
+
+
+def measure(path: Path, count: int, args: Any) -> dict[str, object]:
+    progress(f"{path.name}, {count} rows")
+    rows, labels = gaussian_classes([count // 100] * 100, args.dim)
+    write(path, rows, labels)
+    job = functools.partial(
+        fp.load, path, path.with_stem("labels") if path.suffix == ".npy" else None
+    )
+    if not torch.equal(job().features.float(), rows):
+        raise SystemExit(f"{path.name} was misread")
+    cpu = torch.device("cpu")
+    times = race(
+        {"load": job, "bare": lambda: fp.FeatureBank(*BARE[path.name](path))}, cpu, budget=1
+    )
+    pa.default_memory_pool().release_unused()
+    return {
+        "file": path.name,
+        "rows": count,
+        "ms": times["load"] * 1e3,
+        "peak_MB": peak_megabytes(job, cpu),
+        "bare_ms": times["bare"] * 1e3,
+        "time_over_bare": times["load"] / times["bare"],
+    }
+
+
+def main() -> None:
+    parser = argument_parser(__doc__)
+    parser.add_argument("--rows", type=int, nargs="+", default=[10_000, 100_000])
+    parser.add_argument("--dim", type=int, default=384)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [Path(folder, name) for name in chosen(BARE, args.only)]
+        show([measure(path, count, args) for path in paths for count in args.rows], args)
+
+
+if __name__ == "__main__":
+    main()
