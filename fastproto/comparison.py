@@ -9,9 +9,11 @@ import torch
 
 from fastproto.episodes import Episodes
 from fastproto.evaluation import set_up
+from fastproto.io.layouts import Path
 from fastproto.methods import Transformer, make_method
+from fastproto.plots import plot_curves
 from fastproto.protocol import EPISODES, SEED
-from fastproto.report import Printable, Report, percent
+from fastproto.report import Report, Tabular, percent
 from fastproto.results import Difference, Result
 from fastproto.scoring import score
 
@@ -19,7 +21,7 @@ WITH_BASE = ("none", "l2", "center", "center+l2", "pca", "est", "est+l2", "lda",
 WITHOUT_BASE = ("none", "l2", "episode-est+l2", "episode-lda+l2")
 
 
-class Comparison(Printable, Mapping[str, Result]):
+class Comparison(Tabular, Mapping[str, Result]):
     """Each method's result, by name. Any two can be subtracted for a paired difference."""
 
     def __init__(self, results: dict[str, Result]) -> None:
@@ -69,6 +71,23 @@ class Comparison(Printable, Mapping[str, Result]):
             "contenders": contenders,
             "methods": {name: result.to_dict() for name, result in self.items()},
         }
+
+    def plot(self, path: Path | None = None, *, ax: Any = None) -> Any:
+        """Draw every method's curve and interval, on `ax` if given; save and return the figure."""
+        return plot_curves(self, self._first.protocol.describe(), "accuracy (%)", path, ax)
+
+    def _records(self) -> list[dict[str, Any]]:
+        leaders = self.contenders
+        return [
+            row
+            | {
+                "method": name,
+                "best": name == leaders[row["shots"]][0],
+                "contender": name in leaders[row["shots"]],
+            }
+            for name, result in self.items()
+            for row in result._records()
+        ]
 
     def _reports(self) -> list[Report]:
         count = len(self.shots) + (len(self.shots) > 1)

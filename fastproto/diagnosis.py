@@ -8,9 +8,11 @@ import torch
 
 from fastproto import theory
 from fastproto.evaluation import set_up
+from fastproto.io.layouts import Path
 from fastproto.methods import Transformer, make_method
+from fastproto.plots import View, plot_views
 from fastproto.protocol import EPISODES, SEED
-from fastproto.report import Printable, Report, percent, plain
+from fastproto.report import Report, Tabular, percent, plain, records_of
 from fastproto.results import Result
 from fastproto.scoring import score
 from fastproto.stats import Moments
@@ -24,7 +26,7 @@ _ASSUMPTIONS = [
 ]
 
 
-class Diagnosis(Printable):
+class Diagnosis(Tabular):
     """What `diagnose` returns. Arrays are [shots].
 
     Attributes:
@@ -36,7 +38,7 @@ class Diagnosis(Printable):
         result: the measured accuracy, which is also `accuracy`.
     """
 
-    def __init__(self, moments: Moments, result: Result) -> None:
+    def __init__(self, before: Moments, moments: Moments, result: Result) -> None:
         self.result, self.accuracy = result, result.accuracy
         self.shots, self.ways = result.shots, result.ways
         self.variance_ratio, self.eigenvalues = (
@@ -49,6 +51,29 @@ class Diagnosis(Printable):
             self.bounds, self.terms = theory.accuracy_bounds(moments, self.shots, self.ways)
         if not np.isfinite([*self.bounds.values(), *self.terms.values()]).all():
             raise ValueError("the features' fourth powers are beyond float64; rescale them")
+        self._views = {
+            "as given": _view(
+                before, self.eigenvalues if before is moments else theory.spectrum(before)
+            )
+        }
+        if before is not moments:
+            self._views[f"after {result.method}"] = _view(moments, self.eigenvalues)
+
+    def plot(self, path: Path | None = None) -> Any:
+        """Draw the spectrum and some classes, before and after any transform; return the figure."""
+        return plot_views(self._views, path)
+
+    def _records(self) -> list[dict[str, Any]]:
+        return records_of(
+            shots=self.shots,
+            accuracy=self.accuracy,
+            ci95=self.result.ci95,
+            **self.bounds,
+            vc_gap=self.vc_gap,
+            **{f"{name}_term": values for name, values in self.terms.items()},
+            variance_ratio=self.variance_ratio,
+            intrinsic_dim=self.intrinsic_dim,
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """Return the measured result's fields and the diagnostics, ready for JSON."""
@@ -84,6 +109,25 @@ class Diagnosis(Printable):
         ]
 
 
+def _view(moments: Moments, eigenvalues: np.ndarray) -> View:
+    """Return up to 80 rows of each of up to 8 classes, spread evenly over the bank's."""
+    index = moments.bank.index
+    picked = index.take(np.unique(np.linspace(0, len(index) - 1, 8).astype(int)))
+    groups = [
+        rows[:: -(-len(rows) // 80)] for rows in np.split(picked.rows(), picked.sizes.cumsum()[:-1])
+    ]
+    rows = moments.read(np.concatenate(groups)).cpu().double()
+    rows = rows - rows.mean(0)
+    # Subspace iteration from a fixed start: two axes are wanted, and no random state may change.
+    axes = rows[:: max(1, len(rows) // 8)].T
+    for _ in range(8):
+        axes = torch.linalg.qr(rows.T @ (rows @ axes)).Q
+    left, sizes, _ = torch.linalg.svd(rows @ axes, full_matrices=False)
+    points = torch.nn.functional.pad(left * sizes, (0, 1))[:, :2].numpy()
+    classes = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
+    return View(eigenvalues, points, classes, [str(name) for name in picked.names])
+
+
 def diagnose(
     features: Any,
     labels: Any = None,
@@ -112,7 +156,7 @@ def diagnose(
     )
     transformer = Transformer(bank, protocol.source, base)
     chain, note = transformer.fit(method.transform)
-    bank = transformer.apply(chain)
-    return Diagnosis(
-        Moments(bank.select(protocol.split or "all")), score(bank, protocol, method, note)
-    )
+    transformed, part = transformer.apply(chain), protocol.split or "all"
+    before = Moments(bank.select(part))
+    after = Moments(transformed.select(part)) if chain.steps else before
+    return Diagnosis(before, after, score(transformed, protocol, method, note))

@@ -1,6 +1,7 @@
 """A method: transforms of the whole bank, then perhaps one fitted on each episode, then a head."""
 
 import copy
+import os
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -86,6 +87,10 @@ def _steps_of(given: Any) -> list[Any]:
     raise TypeError(f"a method is made of names, transforms and heads, not {type(given).__name__}")
 
 
+def _holds_labels(value: Any) -> bool:
+    return isinstance(value, os.PathLike) or np.ndim(next(iter(value), [])) == 0
+
+
 class Transformer:
     """Applies transforms to a bank's tested rows, fitting them on the base where they need it."""
 
@@ -112,7 +117,7 @@ class Transformer:
         if not self.has_base:
             raise ValueError(
                 f"{chain.name} must be fitted on other classes than those it is tested on, and "
-                "there is no base. Pass base=, a fitted transform, or a bank with train classes; "
+                "there is no base. Pass base= (--base), a fitted transform or a bank with a split; "
                 "l2, episode-est and episode-lda need none"
             )
         base, steps, shareable = self._base, [], True
@@ -135,11 +140,7 @@ class Transformer:
     @cached_property
     def _base(self) -> Moments:
         given: Any = self._bank if self._given_base is None else self._given_base
-        is_pair = (
-            isinstance(given, tuple | list)
-            and len(given) == 2
-            and np.ndim(next(iter(given[1]), [])) == 0
-        )
+        is_pair = isinstance(given, tuple | list) and len(given) == 2 and _holds_labels(given[1])
         base = as_bank(*given) if is_pair else as_bank(given)
         if base.dim != self._bank.dim:
             raise ValueError(

@@ -127,7 +127,7 @@ def check_class_sizes(index: ClassIndex, supports: int, queries: int) -> None:
     if len(small):
         listed = (f"class {index.name(c)} has {index.sizes[c]}" for c in small)
         advice = (
-            f", or drop such classes with FeatureBank.drop_small_classes({need})"
+            f", or drop them with FeatureBank.drop_small_classes({need}) (--min-rows {need})"
             if len(small) < len(index)
             else f"; FeatureBank.drop_small_classes({need}) would leave no class"
         )

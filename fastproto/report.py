@@ -1,11 +1,17 @@
-"""A titled table, as text for a terminal and as HTML for a notebook."""
+"""A titled table, as text for a terminal as HTML for a notebook, and as data."""
 
+import csv
+import io
 import math
 from collections.abc import Sequence
 from html import escape
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from fastproto.io.atomic import atomic_write
+from fastproto.io.layouts import Path
+from fastproto.io.limits import optional
 
 
 class Report(NamedTuple):
@@ -46,6 +52,36 @@ class Printable:
 
     def _repr_html_(self) -> str:
         return "".join(report.html() for report in self._reports())
+
+
+class Tabular(Printable):
+    """Also has its figures as one record for each row of a table."""
+
+    def _records(self) -> list[dict[str, Any]]:
+        raise NotImplementedError
+
+    def to_frame(self) -> Any:
+        """Return the figures as a pandas DataFrame, with a row for each method and shot."""
+        return optional("pandas", "to_frame").DataFrame(self._records())
+
+    def to_csv(self, path: Path) -> None:
+        """Write the same table as CSV, atomically. No cell can run as a spreadsheet's formula."""
+        records, text = self._records(), io.StringIO()
+        rows = [[*records[0]], *([*record.values()] for record in records)]
+        csv.writer(text).writerows([_inert(cell) for cell in row] for row in rows)
+        with atomic_write(path) as file:
+            file.write(text.getvalue().encode())
+
+
+def _inert(cell: Any) -> Any:
+    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{cell}" if is_formula else cell
+
+
+def records_of(**columns: Any) -> list[dict[str, Any]]:
+    """Return rows from columns, of which a single value serves every row."""
+    filled = [column.tolist() for column in np.broadcast_arrays(*columns.values())]
+    return [dict(zip(columns, row, strict=True)) for row in zip(*filled, strict=True)]
 
 
 def percent(value: float, interval: float = math.nan, sign: str = "") -> str:

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastproto.episodes import Episodes
+from fastproto.io.layouts import Path
+from fastproto.plots import plot_curves
 from fastproto.protocol import Protocol
-from fastproto.report import Printable, Report, percent, plain
+from fastproto.report import Report, Tabular, percent, plain, records_of
 
 
 class Point(NamedTuple):
@@ -26,7 +28,7 @@ class Gain(NamedTuple):
     ci95: float
 
 
-class Curve(Printable):
+class Curve(Tabular):
     """The statistics of whole-number scores [shots, episodes].
 
     Attributes:
@@ -35,6 +37,8 @@ class Curve(Printable):
         average: the mean of `accuracy` over the shots.
         average_ci95: its interval, from each episode's own average, as the shots are correlated.
     """
+
+    _quantity = "accuracy (%)"
 
     def __init__(self, protocol: Protocol, correct: np.ndarray) -> None:
         self.protocol, self._correct = protocol, correct
@@ -62,6 +66,14 @@ class Curve(Printable):
         """Return the protocol and the figures as plain values, ready for JSON."""
         fields = ("accuracy", "ci95", "average", "average_ci95")
         return self.protocol.to_dict() | {name: plain(getattr(self, name)) for name in fields}
+
+    def plot(self, path: Path | None = None, *, ax: Any = None) -> Any:
+        """Draw the curve in its interval's band, on `ax` if given; save and return the figure."""
+        name = getattr(self, "method", "gain")
+        return plot_curves({name: self}, self.protocol.describe(), self._quantity, path, ax)
+
+    def _records(self) -> list[dict[str, Any]]:
+        return records_of(shots=self.shots, accuracy=self.accuracy, ci95=self.ci95)
 
     def _position(self, shot: int) -> int:
         if shot not in self.shots:
@@ -127,16 +139,22 @@ class Result(Curve):
             "backend": self.backend,
         }
 
+    def _records(self) -> list[dict[str, Any]]:
+        figures = {"accuracy": self.accuracy, "ci95": self.ci95, "loss": self.loss}
+        return records_of(method=self.method, shots=self.shots, **figures)
+
     def _reports(self) -> list[Report]:
         losses = [*(f"{value:#.4g}".rstrip(".") for value in self.loss), ""]
         rows = [[*row, loss] for row, loss in zip(self._rows(), losses, strict=False)]
         method = "prototype classifier" if self.method == "none" else self.method
         title = [self.protocol.describe(), f"{method}, {self.backend}"]
-        return [Report(title, ["shots", "accuracy (%)", "loss"], rows, self._notes())]
+        return [Report(title, ["shots", self._quantity, "loss"], rows, self._notes())]
 
 
 class Difference(Curve):
     """One result minus another, episode by episode."""
+
+    _quantity = "paired gain (points)"
 
     def at(self, shot: int) -> Gain:
         """Return the difference in accuracy and its paired interval at one shot."""
@@ -144,7 +162,7 @@ class Difference(Curve):
         return Gain(float(self.accuracy[place]), float(self.ci95[place]))
 
     def _reports(self) -> list[Report]:
-        header = ["shots", "paired gain (points)"]
+        header = ["shots", self._quantity]
         return [Report([self.protocol.describe()], header, self._rows("+"), self._notes())]
 
 

@@ -13,6 +13,7 @@ from fastproto.heads.base import Draws
 from fastproto.kernels import Table, backend_for
 from fastproto.kernels.linalg import float64_home, without_autocast
 from fastproto.methods import Method
+from fastproto.progress import report_progress
 from fastproto.protocol import Protocol
 from fastproto.ranks import my_runs, sum_over_ranks
 from fastproto.results import Result
@@ -32,6 +33,7 @@ def score(bank: FeatureBank, protocol: Protocol, method: Method, note: str | Non
     loss = np.zeros(correct.shape)
     order = np.argsort(protocol.shots)
     for first, last in my_runs(source.count, step):
+        report_progress(f"scoring {method.name}", first, source.count)
         support, query = source.fetch(first, last, bank.device)
         if is_fused:
             scores = backend.score_episodes(bank.table, support, query, shots)

@@ -13,6 +13,7 @@ from fastproto.bank import FeatureBank, as_bank
 from fastproto.checks import checked_device, require_memory
 from fastproto.kernels import backend_for
 from fastproto.kernels.linalg import algebra_for, float64_home, without_autocast
+from fastproto.progress import report_progress
 from fastproto.ranks import my_runs, sum_over_ranks
 
 
@@ -132,6 +133,7 @@ class Moments:
 
     def _chunks(self) -> Iterator[tuple[Tensor, Tensor]]:
         for first, last in my_runs(len(self._numbers), self._step):
+            report_progress("class statistics", first, len(self._numbers))
             yield self.read(self._numbers[first:last]), self._row_classes[first:last]
 
     def _new_covariance(self) -> Tensor:

@@ -6,6 +6,7 @@ import typer
 
 from fastproto.cli.common import one_line_errors
 from fastproto.cli.demo import demo
+from fastproto.cli.features import compare, diagnose, evaluate
 from fastproto.cli.training import extract, reproduce, train
 
 app = typer.Typer(no_args_is_help=True, add_completion=False)
@@ -16,6 +17,6 @@ def main() -> None:
     """Few-shot evaluation on fused C++ and Triton kernels."""
 
 
-COMMANDS: list[Callable[..., None]] = [demo, train, extract, reproduce]
+COMMANDS: list[Callable[..., None]] = [demo, evaluate, compare, diagnose, train, extract, reproduce]
 for command in COMMANDS:
     app.command()(one_line_errors(command))

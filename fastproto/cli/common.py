@@ -1,8 +1,9 @@
 """What the commands share."""
 
 import functools
+import re
 from collections.abc import Callable
-from typing import ParamSpec
+from typing import Any, ParamSpec
 
 import typer
 
@@ -28,3 +29,17 @@ def preferred_device(asked: str | None = None) -> str:
     import torch
 
     return asked or ("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def option(text: str, panel: str | None = None) -> Any:
+    return typer.Option(help=text, rich_help_panel=panel, show_default=False)
+
+
+def parse_shots(text: str | None) -> list[int] | None:
+    if text is None:
+        return None
+    parts = [re.fullmatch(r"\s*(\d{1,6})(?:-(\d{1,6}))?\s*", part) for part in text.split(",")]
+    spans = [range(int(part[1]), int(part[2] or part[1]) + 1) for part in parts if part]
+    if len(spans) < len(parts) or not all(spans):
+        raise ValueError(f"--shots takes 5, 1-10 or 1,5,10, not {text!r}")
+    return [shot for span in spans for shot in span]

@@ -1,0 +1,136 @@
+"""The commands on feature files, and the plots and tables that they write."""
+
+import csv
+import json
+import subprocess
+import sys
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from oracles import make_bank
+from typer.testing import CliRunner
+
+import fastproto as fp
+from fastproto.cli import app
+from fastproto.progress import watched_by
+
+BANK = make_bank(4, 20, 6).double()
+NAMES = ["=1+1", "<b>[red]", "$\\oops$", "_plain"]
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    frame = pd.DataFrame(BANK.flatten(0, 1).numpy()).assign(label=np.repeat(NAMES, 20))
+    frame.to_csv("bank.csv")
+    frame[:62].to_csv("small.csv")
+    np.save("base.npy", make_bank(5, 9, 6, seed=1).flatten(0, 1))
+    np.save("base_labels.npy", np.arange(45) // 9)
+    plt.switch_backend("agg")
+    yield
+    plt.close("all")
+
+
+def run(line):
+    return CliRunner().invoke(app, line.split())
+
+
+def test_json_is_the_python_result_with_versions():
+    options = "--shots 1-2,5 --ways 3 --episodes 50 --seed 4 --device cpu --transform est+l2 --json"
+    printed = json.loads(
+        run(f"evaluate bank.csv --base base.npy --base-labels base_labels.npy {options}").stdout
+    )
+    base = ("base.npy", "base_labels.npy")
+    result = fp.evaluate(
+        BANK, shots=[1, 2, 5], ways=3, episodes=50, seed=4, transform="est+l2", base=base
+    )
+    assert result.to_dict().items() <= printed.items()
+    assert printed["versions"]["fastproto"] == fp.__version__
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("evaluate --ways all --head ridge", "4 of 4 classes"),
+        ("compare --methods none,l2+logistic,episode-lda(shrinkage=2)", "* best"),
+        ("diagnose --transform l2", "variance ratio"),
+    ],
+)
+def test_commands_print_plot_and_write_csv(tmp_path, command, expected):
+    done = run(f"{command} bank.csv --episodes 20 --shots 1,3 --plot out.png --csv out.csv")
+    assert done.exit_code == 0, done.output
+    assert expected in done.stdout
+    assert "80 rows of 6 features in 4 classes" in done.stdout
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+    assert set(pd.read_csv("out.csv").shots) == {1, 3}
+
+
+def test_small_classes_can_be_left_out():
+    assert "--min-rows 6" in run("evaluate small.csv --shots 5").stderr
+    assert "small classes left out: 1" in run("evaluate small.csv --shots 5 --min-rows 6").stdout
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("evaluate missing.csv", "missing.csv"),
+        ("evaluate base.npy", "--labels"),
+        ("evaluate bank.csv --shots 5-1", "--shots takes"),
+        ("evaluate bank.csv --ways many", "ways must be"),
+        ("evaluate bank.csv --transform lda", "--base"),
+        ("compare bank.csv --methods none,magic", "'magic'"),
+        ("diagnose bank.csv --device tpu", "device 'tpu'"),
+        ("evaluate bank.csv --csv bank.csv", "would be overwritten"),
+        ("evaluate bank.csv --plot out.doc", "--plot takes"),
+        ("evaluate bank.csv --plot nowhere/out.png", "no folder"),
+    ],
+)
+def test_errors_take_one_line(line, message):
+    done = run(line)
+    assert (done.exit_code, done.stdout, done.stderr.count("\n")) == (1, "", 1)
+    assert message in done.stderr
+
+
+def test_plots_show_the_figures():
+    table = fp.compare(BANK, methods=["none", "l2"], shots=[5, 1], episodes=30)
+    (axes,) = table.plot().axes
+    for line in axes.lines:
+        assert_allclose(
+            line.get_xydata(), np.c_[[1, 5], 100 * table[line.get_label()].accuracy[::-1]]
+        )
+    assert len(axes.lines) == len(axes.collections) == 2
+    assert (table["l2"] - table["none"]).plot(ax=axes) is axes.figure
+    figure = fp.diagnose("bank.csv", transform="l2", episodes=5).plot()
+    assert len(figure.axes) == 3
+    assert [text.get_text() for text in figure.axes[2].get_legend().get_texts()] == NAMES
+
+
+def test_frames_and_csv():
+    table = fp.compare(BANK, methods=["none", "l2"], shots=[5, 1], episodes=30)
+    frame = table.to_frame().set_index(["method", "shots"])
+    assert tuple(frame.loc[("l2", 1), ["accuracy", "ci95", "loss"]]) == table["l2"].at(1)
+    assert frame.loc[(table.best[5], 5), "best"]
+    fp.Comparison({"=HYPERLINK(1)": table["l2"]}).to_csv("out.csv")
+    with open("out.csv", newline="") as file:
+        assert next(csv.DictReader(file))["method"] == "'=HYPERLINK(1)"
+
+
+def test_long_work_reports_its_progress():
+    seen = []
+    with watched_by(lambda *state: seen.append(state)):
+        fp.evaluate(BANK, episodes=200_000, device="cpu")
+    assert len(seen) > 1
+    assert seen == sorted(seen)
+
+
+def test_matplotlib_and_pandas_load_only_when_asked_for():
+    program = (
+        "import sys, fastproto as fp\n"
+        "print(fp.diagnose('bank.csv', episodes=5), fp.compare('bank.csv', episodes=5))\n"
+        "assert not {'matplotlib', 'pandas'} & set(sys.modules)"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
