@@ -47,6 +47,7 @@ SAVED = {
     "R row names": FRAME.to_csv(index_label=False),
     "ids by name": with_columns(ID=np.arange(36) % 4, sampleId=np.arange(36) / 2, label_id=0),
     "ids by value": with_columns(FRAME.set_axis([*"abcd", "label"], axis=1), ticket=SHUFFLED_IDS),
+    "a measure called an index": FRAME.set_axis([*"abc", "mass_index", "label"], axis=1).to_csv(),
     "class numbers": with_columns(
         FRAME.set_axis([*"abcd", "label"], axis=1), code=np.arange(36) // 12
     ),

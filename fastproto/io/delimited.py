@@ -39,7 +39,9 @@ def read_delimited(path: Path, choices: Choices) -> BankArrays:
     label = None if choices.has_own_labels else label_by_name(shape.names, choices)
     columns = dict(zip(shape.names, zip(*shape.sample, strict=True), strict=True))
     lists = [name for name, cells in columns.items() if _mostly(_LIST, cells)]
-    free = [name for name in columns if name != label and not names_ids(name)]
+    # An id may turn to letters further down, so it stays text, unless the caller may want it.
+    ids = [name for name in columns if names_ids(name) and "".join(columns[name]).isdecimal()]
+    free = [name for name in columns if name != label and (choices.feature_columns or name not in ids)]
     numbers = [
         name
         for name in free

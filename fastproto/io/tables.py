@@ -184,7 +184,7 @@ def _features_among(columns: dict[str, pa.ChunkedArray], codes: np.ndarray | Non
     family = _family(list(columns))
     members = set(family)
     numeric = [name for name, x in columns.items() if name not in members and _is_number(x.type)]
-    others = [n for n in numeric if not names_ids(n) and plain_name(n) not in _BOOKKEEPING]
+    others = [name for name in numeric if not _is_named_record(name, columns[name])]
     is_real = not all(_is_whole(columns[name]) for name in family or others)
     if len(family) > len(others):
         # Beside a run of numbered columns, whole numbers are records of some other kind.
@@ -202,6 +202,11 @@ def _features_among(columns: dict[str, pa.ChunkedArray], codes: np.ndarray | Non
     if not others:  # by number, so that a base file with its columns in another order agrees
         chosen.sort(key=lambda name: int(re.findall(r"\d+", name)[-1]))
     return chosen or [only_features([])]
+
+
+def _is_named_record(name: str, column: pa.ChunkedArray) -> bool:
+    is_measure = plain_name(name).endswith("_index") and not _is_whole(column)  # a refractive one
+    return (names_ids(name) and not is_measure) or plain_name(name) in _BOOKKEEPING
 
 
 def _is_record(column: pa.ChunkedArray, codes: np.ndarray | None, among_reals: bool) -> bool:
