@@ -82,6 +82,14 @@ def peak_megabytes(job: Job, device: torch.device) -> float | None:
     return max(0, int(after.split()[0]) - int(before.split()[0])) * 1024 / 1e6
 
 
+def keep_freed_memory() -> None:
+    """Stop glibc from returning freed blocks, whose page faults can halve a reference's speed."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
+        mallopt(trim_threshold, 2**31 - 1)
+        mallopt(mmap_max, 0)
+
+
 def _read_field(path: str, name: str) -> str:
     found = re.search(rf"^{name}\s*:\s*(.*)$", Path(path).read_text(), re.MULTILINE)
     return found[1] if found else platform.machine()

@@ -16,6 +16,7 @@ from common import (
     argument_parser,
     chosen,
     gaussian_classes,
+    keep_freed_memory,
     peak_megabytes,
     progress,
     race,
@@ -152,6 +153,7 @@ def main() -> None:
     parser.add_argument("--untuned", action="store_true", help="time the awkward shapes")
     parser.add_argument("--no-compile", action="store_true", help="skip torch.compile")
     args = parser.parse_args()
+    keep_freed_memory()
     if args.features:
         bank = fp.load(args.features).to(args.device)
         call = functools.partial(fp.evaluate, bank)

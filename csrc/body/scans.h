@@ -7,10 +7,18 @@ using BitsOf = std::conditional_t<sizeof(T) == 8, int64_t,
 
 template <class T>
 inline BitsOf<T> peak_bits(const T* values, int64_t count, BitsOf<T> peak) {
-  for (int64_t i = 0; i < count; ++i) {
+  auto larger = [&](BitsOf<T> known, int64_t i) {
     const BitsOf<T> size = load<BitsOf<T>>(values + i) & std::numeric_limits<BitsOf<T>>::max();
-    peak = size > peak ? size : peak;
+    return size > known ? size : known;
+  };
+  // One core draws more from memory along several streams than along one.
+  constexpr int kStreams = 4;
+  const int64_t part = count / kStreams;
+  for (int64_t i = 0; i < part; ++i) {
+    FASTPROTO_UNROLL
+    for (int stream = 0; stream < kStreams; ++stream) peak = larger(peak, stream * part + i);
   }
+  for (int64_t i = kStreams * part; i < count; ++i) peak = larger(peak, i);
   return peak;
 }
 
