@@ -24,5 +24,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.tools: pyproject.toml constraints.txt | .venv/.built
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev,files,plot]"
 	touch $@

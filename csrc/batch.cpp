@@ -57,8 +57,9 @@ std::vector<int64_t> count_supports(const Batch& batch) {
       if (label == kPadding) continue;
       check_range(batch, episode, "query_labels", label);
       if (counts[label] == 0) refuse(batch, episode, unsupported(label));
-      if (classes < 2)
+      if (classes < 2) {
         refuse(batch, episode, "support_labels holds one class, and a loss needs two");
+      }
     }
   }
   return all_counts;

@@ -102,6 +102,16 @@ class FeatureBank:
             raise ValueError(f"the bank has no {split!r} classes; split= takes {[*choices, 'all']}")
         return self._take(self._parts == split)
 
+    def usual_part(self, preferred: str) -> str | None:
+        """Return `preferred`, or the only part of a bank that was cut down to one, or None."""
+        if self._parts is None:
+            return None
+        return str(self._parts[0]) if (self._parts == self._parts[0]).all() else preferred
+
+    def as_base(self) -> Self:
+        """Return the classes to fit on: the train ones, if there is a split."""
+        return self.select(self.usual_part("train") or "all")
+
     def drop_small_classes(self, min_rows: int) -> Self:
         """Return the classes that have at least `min_rows` rows."""
         large = self.index.sizes >= whole_number("min_rows", min_rows)

@@ -146,9 +146,7 @@ class Transformer:
             raise ValueError(
                 f"base has width {base.dim}, but the features have width {self._bank.dim}"
             )
-        return Moments(
-            base if base.split is None else base.select("train"), device=self._bank.device
-        )
+        return Moments(base.as_base(), device=self._bank.device)
 
     @cached_property
     def _tested(self) -> np.ndarray:

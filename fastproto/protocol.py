@@ -53,8 +53,7 @@ class Protocol:
 def sampled_protocol(
     bank: FeatureBank, shots: Any, ways: Any, queries: Any, episodes: Any, seed: Any, split: Any
 ) -> Protocol:
-    if split is None and bank.split is not None:
-        split = "test"
+    split = bank.usual_part("test") if split is None else split
     index = (bank if split is None else bank.select(split)).index
     ways = choose_ways(index, ways)
     smallest = int(index.sizes.min())

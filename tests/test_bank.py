@@ -88,6 +88,9 @@ def test_a_recorded_split_is_scored_on_its_test_classes(split_file):
     assert set(LABELS[result.indices.query.ravel()]) == {1, 3, 4}
     assert "3 of 3 test classes" in str(result)
     assert fp.evaluate(str(split_file), split="train", episodes=5).ways == 2
+    assert "2 of 2 train classes" in str(
+        fp.evaluate(fp.load(split_file).select("train"), episodes=5)
+    )
     assert "5 of 6 classes" in str(fp.evaluate(split_file, split="all", episodes=5))
     with pytest.raises(ValueError, match=r"no 'novel' classes.*'train', 'val', 'test', 'all'"):
         fp.evaluate(split_file, split="novel")

@@ -25,6 +25,7 @@ WITH_SPLIT = fp.FeatureBank(
         {"base": (BASE_ROWS.numpy(), BASE_LABELS.astype(str).tolist())},
         {"base": dict(enumerate(BASE))},
         {"base": WITH_SPLIT},
+        {"base": fp.FeatureBank(BASE, split=dict.fromkeys(range(12), "val"))},
         {"base": BASE, "transform": fp.EST() + fp.L2()},
         {"transform": torch.nn.Sequential(fp.EST().fit(WITH_SPLIT), fp.L2())},
         {"features": WITH_SPLIT},

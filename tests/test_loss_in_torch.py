@@ -190,7 +190,7 @@ BAD_LABELS = [
     ({"support_labels": LABELS - 1, "ways": 4}, "support_labels"),
     ({"query_labels": ASKED + 2**40, "ways": 4}, "query_labels"),
     ({"query_labels": ASKED * 0 + 4, "ways": 5}, "query_labels.*no support has"),
-    ({"support_labels": LABELS * 0, "query_labels": ASKED * 0}, "one class"),
+    ({"support_labels": LABELS * 0, "query_labels": ASKED * 0, "ways": 4}, "one class"),
     ({"temperature": torch.tensor(-1.0)}, "temperature must be positive"),
 ]
 
@@ -200,6 +200,7 @@ BAD_LABELS = [
     ("change", "message"),
     [
         *BAD_LABELS,
+        ({"support_labels": LABELS * 0, "query_labels": ASKED * 0}, "one class"),
         ({"query_labels": ASKED * 0 + 9}, "query_labels holds 9, which no support has"),
         ({"query_labels": ASKED[None]}, r"query_labels must have shape \[7\]"),
         ({"query": QUERY[:, 1:]}, "same episodes and D"),

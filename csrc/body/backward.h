@@ -133,10 +133,12 @@ class Differentiator {
     for (int64_t first = begin; first < end; first += kChunk) {
       const int64_t count = std::min(kChunk, end - first), *numbers = &real_.rows[first];
       // Step by step over the chunk, so that one query's latency hides behind the next one's work.
-      for (int64_t i = 0; i < count; ++i)
+      for (int64_t i = 0; i < count; ++i) {
         find_slopes(span.episode, numbers[i], couplings_ + i * padded_);
-      for (int64_t i = 0; i < count; ++i)
+      }
+      for (int64_t i = 0; i < count; ++i) {
         query_weights_[i] = find_couplings(span, numbers[i], couplings_ + i * padded_);
+      }
       for (int64_t at = 0; at < span.count; at += kChannels) {
         multiply({span.episode, span.begin + at, std::min(kChannels, span.count - at)}, at, numbers,
                  count);
@@ -171,7 +173,7 @@ class Differentiator {
                  slopes);
     for_each_class(padded_, [&](int32_t way) {
       const R slope = slopes[way] * weight;
-      slopes[way] = (scales[way] != 0) & (way != label) ? slope : 0;
+      slopes[way] = ((scales[way] != 0) & (way != label)) ? slope : 0;
     });
     // P - 1 as minus the sum of the others, which keeps its digits when P is near 1.
     if (label >= 0 && label < ways_) slopes[label] = -sum_of(slopes, padded_);

@@ -26,8 +26,9 @@ class HeadTrainer {
       }
     }
     for (int64_t lane = 0; lane < std::min<int64_t>(kLanes, job_.episodes - first); ++lane) {
-      for (int64_t i = 0; i < size; ++i)
+      for (int64_t i = 0; i < size; ++i) {
         job_.weights[(first + lane) * size + i] = weights_[i][lane];
+      }
     }
   }
 

@@ -87,8 +87,9 @@ class QueryScorer {
       const R* mean = saved_.means + way * width_;
       mean_lengths_[way] = sum_terms<R>(width_, [&](int64_t i) { return mean[i] * mean[i]; });
     }
-    for (int64_t way = 0; way < padded_; ++way)
+    for (int64_t way = 0; way < padded_; ++way) {
       mean_scales_[way] = inverse_norm(mean_lengths_[way]);
+    }
   }
 
   const R* centre_row(int64_t query) {
@@ -231,8 +232,9 @@ inline void forward_as(const Batch& batch, void* output, void* accuracy, int thr
       }
     }
   });
-  if (batch.is_loss())
+  if (batch.is_loss()) {
     reduce_losses(batch, real.rows.size(), static_cast<R*>(output), static_cast<R*>(accuracy));
+  }
 }
 
 inline void forward(const Batch& batch, void* output, void* accuracy, int threads) {

@@ -43,8 +43,9 @@ class Averager {
     const int64_t count = span.count, padded = round_up(count, 16), ways = batch_.ways;
     R *centre = saved.centre + span.begin, *means = saved.means + span.begin;
     std::fill_n(centre, padded, R{0});
-    if (batch_.mode != Mode::prototypes && batch_.metric != Metric::cosine)
+    if (batch_.mode != Mode::prototypes && batch_.metric != Metric::cosine) {
       find_centre(span, centre);
+    }
     for (int64_t way = 0; way < ways; ++way) std::fill_n(means + way * width_, padded, R{0});
     for (int64_t row = 0; row < batch_.support.table.rows; ++row) {
       const int64_t label = batch_.support.label(span.episode, row);

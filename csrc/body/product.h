@@ -146,8 +146,9 @@ FASTPROTO_OUTLINE void multiply_panel(const Floats* panel, const Floats* prototy
     count -= kWidth, prototypes += kWidth * stride, totals += kWidth;
   }
   if constexpr (kWidth > 1) {
-    if (count)
+    if (count) {
       multiply_panel<kWidth - 1>(panel, prototypes, count, stride, depth, prefetcher, totals);
+    }
   }
 }
 

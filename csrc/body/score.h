@@ -168,7 +168,7 @@ class EpisodeScorer {
       const Floats loss = own - min(own, rival) + log(mass);
       const Ints doubtful = (in_doubt(own, rival, size, distance) | ~(loss < 1e36f)) & present;
       const Ints trusted = present & ~doubtful;
-      tallies_[shot].correct += trusted & (own < rival) ? splat(1) : Floats{};
+      tallies_[shot].correct += (trusted & (own < rival)) ? splat(1) : Floats{};
       tallies_[shot].loss += trusted ? loss : Floats{};
       if (!any_lane(doubtful)) continue;
       for (int lane = 0; lane < kLanes; ++lane) {

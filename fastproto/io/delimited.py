@@ -41,7 +41,9 @@ def read_delimited(path: Path, choices: Choices) -> BankArrays:
     lists = [name for name, cells in columns.items() if _mostly(_LIST, cells)]
     # An id may turn to letters further down, so it stays text, unless the caller may want it.
     ids = [name for name in columns if names_ids(name) and "".join(columns[name]).isdecimal()]
-    free = [name for name in columns if name != label and (choices.feature_columns or name not in ids)]
+    free = [
+        name for name in columns if name != label and (choices.feature_columns or name not in ids)
+    ]
     numbers = [
         name
         for name in free

@@ -20,6 +20,8 @@ from fastproto.kernels.batch import (
 )
 from fastproto.kernels.linalg import without_autocast
 
+_ONE_CLASS = "support_labels holds one class, and a loss needs two"
+
 
 def forward(batch: Batch) -> tuple[Tensor, Tensor | None]:
     """Return the output and, for a loss, the accuracy."""
@@ -47,6 +49,8 @@ def renumber(labels: Tensor, asked: Tensor | None) -> tuple[Tensor, Tensor | Non
         return renumbered, slots.masked_fill(unknown, -1), labels.shape[-1]
     if unknown.any():
         raise ValueError(f"query_labels holds {int(asked[unknown][0])}, which no support has")
+    if ((classes[..., -1:] < 2) & ~is_padding).any():
+        raise ValueError(_ONE_CLASS)
     return renumbered, slots, max(1, int(classes.max()))
 
 
@@ -59,7 +63,7 @@ def check_labels(batch: Batch) -> None:
         known = (_membership(asked, batch.ways) & present).any(-2)
         require(known | (asked == PADDING), "query_labels holds a label which no support has")
         enough = (present.sum(-2) > 1) | (asked == PADDING)
-        require(enough, "support_labels holds one class, and a loss needs two")
+        require(enough, _ONE_CLASS)
     if batch.learned_temperature is not None:
         require(batch.learned_temperature > 0, "temperature must be positive")
 

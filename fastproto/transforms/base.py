@@ -54,7 +54,7 @@ class Transform(Named, torch.nn.Module):
         if is_matrix and any(step.needs_labels for step in self.steps):
             raise ValueError(f"fitting {self.name} on features [n, D] needs their labels")
         bank = as_bank(as_tensor(features, "features")[None] if is_matrix else features, labels)
-        return self.fit_moments(Moments(bank if bank.split is None else bank.select("train")))
+        return self.fit_moments(Moments(bank.as_base()))
 
     def fit_moments(self, moments: Moments) -> Self:
         """Fit on statistics that several transforms can share."""
