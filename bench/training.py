@@ -62,13 +62,19 @@ def plain_episode_loss(features: Tensor, ways: int, queries: int) -> Tensor:
     return F.cross_entropy(logits, torch.arange(len(query), device=query.device) // queries)
 
 
+def even_steps(trainer: Trainer, count: int) -> list[int]:
+    """Return steps whose sizes run evenly from the smallest shot to the largest."""
+    by_size = sorted(range(1000), key=lambda step: len(trainer.objective.batch(step)[0]))
+    return [by_size[place] for place in np.linspace(0, 999, count, dtype=int)]
+
+
 def training(
     side: int, channels: int, cpu_steps: int, device: torch.device, **options: Any
 ) -> Race:
     images = random_images(side, channels)
     recipe = choose_recipe(images, device, options)
     trainer = Trainer(recipe, images, device)
-    steps = range(cpu_steps if device.type == "cpu" else 100)
+    steps = even_steps(trainer, cpu_steps if device.type == "cpu" else 100)
     batches = [[part.to(device) for part in trainer.objective.batch(step)] for step in steps]
     floats = as_floats(images, device)
     network = plain_conv4(trainer.encoder.backbone, channels, device)
