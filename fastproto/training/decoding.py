@@ -1,6 +1,7 @@
 """Image files to a uint8 array, decoded once and then mapped from a cache."""
 
 import hashlib
+import json
 import os
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -34,25 +35,29 @@ def cache_folder() -> Path:
     return folder
 
 
-def cached(
-    name: str, sources: Iterable[Path], settings: object, write: Callable[[BinaryIO], None]
-) -> Path:
-    """Return the cache file that `write` fills, which is made anew when a source changes."""
-    places = [os.path.abspath(source) for source in sources]
-    stamps = (
-        (place, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-        for place, status in zip(places, map(os.stat, places), strict=True)
-    )
-    entry = f"{_digest([os.path.commonpath(places), settings])}-{name}"
-    path = cache_folder() / f"{_digest(stamps)}-{_CACHE_VERSION}-{entry}"
-    with FileLock(path.with_name(f"{entry}.lock")):  # ranks on one machine wait for the first
-        if not path.exists():
-            # What the same sources decoded to before, and what a killed process left.
-            for stale in path.parent.glob(f"*-{entry}*"):
-                stale.unlink()
-            with atomic_write(path) as file:
-                write(file)
-    return path
+class Cache:
+    """Files derived from some sources, which are made anew when a source changes."""
+
+    def __init__(self, sources: Iterable[Path]) -> None:
+        places = [os.path.abspath(source) for source in sources]
+        self._home = os.path.commonpath(places)
+        self._state = _digest(
+            (place, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+            for place, status in zip(places, map(os.stat, places), strict=True)
+        )
+
+    def file(self, name: str, settings: object, write: Callable[[BinaryIO], None]) -> Path:
+        """Return the path of a file, which `write` fills the first time."""
+        entry = f"{_digest([self._home, settings])}-{name}"
+        path = cache_folder() / f"{self._state}-{_CACHE_VERSION}-{entry}"
+        with FileLock(path.with_name(f"{entry}.lock")):  # ranks on one machine wait for the first
+            if not path.exists():
+                # What the same sources gave before, and what a killed process left.
+                for stale in path.parent.glob(f"*-{entry}*"):
+                    stale.unlink()
+                with atomic_write(path) as file:
+                    write(file)
+        return path
 
 
 def _digest(items: Iterable[object]) -> str:
@@ -64,12 +69,18 @@ def _digest(items: Iterable[object]) -> str:
 
 def decode_files(paths: Sequence[Path], size: Size | None, progress: bool) -> np.ndarray:
     """Return the files' pixels [n, H, W, C], mapped from the cache. C is 1 if all are grey."""
+    cache = Cache(paths)
+
+    def survey(file: BinaryIO) -> None:
+        headers = [(1, False), *_each_image(_inspect, paths, {})]  # `write` names what is damaged
+        file.write(json.dumps([max(column) for column in zip(*headers, strict=True)]).encode())
+
+    # Settling the size first lets a default and the same size given outright share their pixels.
+    side, colour = json.loads(cache.file("survey.json", None, survey).read_text())
+    shape, mode = size or (min(DEFAULT_SIDE, side),) * 2, "RGB" if colour else "L"
 
     def write(file: BinaryIO) -> None:
         faults: dict[Path, str] = {}
-        headers = list(_each_image(_inspect, paths, faults))
-        side = min(DEFAULT_SIDE, max((side for side, _ in headers), default=1))
-        shape, mode = size or (side, side), "RGB" if any(colour for _, colour in headers) else "L"
         layout = {"descr": "|u1", "fortran_order": False, "shape": (len(paths), *shape, len(mode))}
         np.lib.format.write_array_header_1_0(file, layout)
         with progress_bar("decoding", len(paths), progress) as show:
@@ -84,7 +95,7 @@ def decode_files(paths: Sequence[Path], size: Size | None, progress: bool) -> np
                 "Repair or remove them"
             )
 
-    return np.load(cached("images.npy", paths, size, write), mmap_mode="r")
+    return np.load(cache.file("images.npy", shape, write), mmap_mode="r")
 
 
 def _each_image(

@@ -11,7 +11,7 @@ from filelock import FileLock
 from PIL import Image
 
 from fastproto.training.backbones import Size
-from fastproto.training.decoding import cache_folder, cached
+from fastproto.training.decoding import Cache, cache_folder
 from fastproto.training.folders import image_files
 from fastproto.training.images import ImageSet
 
@@ -41,7 +41,7 @@ def read_omniglot(root: Path | None, size: Size) -> ImageSet:
         labels = ["/".join(parts[:-1]) for parts in order]
         np.savez(file, images=np.stack([drawings[parts] for parts in order]), labels=labels)
 
-    return ImageSet.load(cached("omniglot.npz", sources, size, write))
+    return ImageSet.load(Cache(sources).file("omniglot.npz", size, write))
 
 
 def read_cifar100(root: Path | None) -> ImageSet:
@@ -66,7 +66,7 @@ def read_cifar100(root: Path | None) -> ImageSet:
         images = rows[:, 2:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
         np.savez(file, images=images, labels=rows[:, 1], class_names=names)
 
-    return ImageSet.load(cached("cifar100.npz", [source], None, write))
+    return ImageSet.load(Cache([source]).file("cifar100.npz", None, write))
 
 
 def _archives(checksums: dict[str, str], root: Path | None) -> list[Path]:

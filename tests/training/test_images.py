@@ -80,6 +80,7 @@ def test_a_folder_is_decoded_once_until_it_changes(tmp_path, monkeypatch, privat
     with monkeypatch.context() as patch:
         patch.delattr(decoding.Image, "open")
         assert_same_set(fp.load_images(root), expected)
+        assert_same_set(fp.load_images(root, size=16), expected)  # as `extract` asks for it
     assert fp.load_images(root, size=(8, 12)).size == (8, 12)
     Image.new("RGB", (16, 16)).save(root / "c00" / "0000.png")
     assert fp.load_images(root).images[0].max() == 0
