@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import warnings
 from collections.abc import Set
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fastproto.bank import FeatureBank
-from fastproto.checks import require_memory, whole_number
+from fastproto.checks import first_few, require_memory, whole_number
 from fastproto.ranks import my_runs, sum_over_ranks
 from fastproto.training.backbones import Size
 from fastproto.training.console import progress_bar
@@ -132,6 +133,17 @@ def _classes_as_trained(images: ImageSet, run: Run | None, rotations: bool | Non
         usual = run.recipe.rotations
         if images.split is None:
             images = images.with_split([run.split.get(name, "test") for name in names])
+        elif seen := [
+            name
+            for name, part in zip(names, images.split, strict=True)
+            if part == "test" and run.split.get(name) == "train"
+        ]:
+            # Unrelated sets can share names, so this is not refused.
+            warnings.warn(
+                f"the run trained on classes called {first_few(seen, len(seen))}, which these "
+                "images hold out for testing; if they are the same, the scores will be too high",
+                stacklevel=3,
+            )
     return images.with_rotations() if (usual if rotations is None else rotations) else images
 
 

@@ -50,6 +50,12 @@ def test_the_classes_that_training_held_out_are_the_ones_tested(tmp_path):
     assert (bank.split, bank.classes.tolist(), bank.dim) == (None, ["x", "y"], 64)
 
 
+def test_testing_on_classes_that_the_run_trained_on_is_pointed_out(tmp_path):
+    run = quick_run(patterns(), tmp_path / "run")
+    with pytest.warns(UserWarning, match="trained on classes called c06, c07, which"):
+        fp.extract(run, patterns(train=3, val=3))
+
+
 class Returning(nn.Module):
     def __init__(self, output, channels=3):
         super().__init__()
