@@ -145,7 +145,7 @@ GREY = np.zeros((2, 4, 4), np.uint8)
         ({"images": GREY, "labels": [0]}, "2 images, but 1 labels"),
         ({"images": GREY, "labels": [0, -1], "class_names": ["a", "b"]}, "index it"),
         ({"images": GREY, "labels": [0, 1], "split": ["train", "novel"]}, "not novel"),
-        ({"images": GREY, "labels": np.array([{}, {}])}, "Object arrays"),
+        ({"images": GREY, "labels": np.array([{}, {}])}, "one integer or string a row"),
     ],
 )
 def test_a_bad_npz_is_explained(tmp_path, arrays, message):
