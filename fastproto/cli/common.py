@@ -24,11 +24,11 @@ def one_line_errors(command: Callable[P, None]) -> Callable[P, None]:
     return guarded
 
 
-def preferred_device(asked: str | None = None) -> str:
-    """Return the device that was asked for, or else a GPU if there is one."""
-    import torch
+def echo_once(text: str) -> None:
+    """Print from the first rank only, under torchrun."""
+    from fastproto.training.hardware import on_first_rank
 
-    return asked or ("cuda" if torch.cuda.is_available() else "cpu")
+    on_first_rank(lambda: typer.echo(text))
 
 
 def option(text: str, panel: str | None = None) -> Any:

@@ -4,19 +4,18 @@ import time
 
 import typer
 
-from fastproto.cli.common import preferred_device
-
 
 def demo() -> None:
     """Show accuracy by shot, then compare methods, on scikit-learn's handwritten digits."""
     from sklearn.datasets import load_digits
 
     from fastproto import compare, evaluate
+    from fastproto.training.hardware import choose_device
 
     pixels, digits = load_digits(return_X_y=True)
     typer.echo(f"{len(pixels):,} handwritten digits, with their 8 x 8 pixels as the features\n")
     start = time.perf_counter()
-    result = evaluate(pixels, digits, device=preferred_device())
+    result = evaluate(pixels, digits, device=choose_device(None))
     elapsed = time.perf_counter() - start
     typer.echo(f"{result}\n\nfastproto.evaluate(pixels, digits) took {elapsed * 1e3:,.0f} ms.")
 
@@ -29,6 +28,6 @@ def demo() -> None:
         methods=["none", "l2", "center+l2", "pca(dim=20)", "lda+l2", "episode-lda", "l2+ridge"],
         shots=[1, 5, 10],
         episodes=2000,
-        device=preferred_device(),
+        device=choose_device(None),
     )
     typer.echo(table)

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from fastproto.cli.common import option, parse_shots, preferred_device
+from fastproto.cli.common import option, parse_shots
 from fastproto.progress import watched_by
 
 EPISODES, FILE, OUTPUT = "Episodes", "Reading the file", "Output"
@@ -102,11 +102,14 @@ def diagnose(
 def _run(call: str, as_json: bool, csv: Path | None, plot: Path | None, **options: Any) -> None:
     inputs = [options[name] for name in ("file", "base", "labels", "base_labels") if options[name]]
     _check_outputs(inputs, csv, plot)
-    options.update(shots=parse_shots(options["shots"]), device=preferred_device(options["device"]))
+    options["shots"] = parse_shots(options["shots"])
     if (ways := options.pop("ways")) is not None:
         options["ways"] = int(ways) if ways.lstrip("-").isdecimal() else ways
     import fastproto
+    from fastproto.training.hardware import choose_device, join_torchrun, on_first_rank
 
+    options["device"] = choose_device(options["device"])
+    join_torchrun(options["device"])
     columns = options.pop("feature_columns")
     layout = {name: options.pop(name) for name in ("label_column", "decimal")}
     layout["feature_columns"] = columns and [name.strip() for name in columns.split(",")]
@@ -115,7 +118,7 @@ def _run(call: str, as_json: bool, csv: Path | None, plot: Path | None, **option
         options.pop("min_rows"),
         options.pop("base_labels"),
     )
-    with _progress(f"reading {file.name}"):
+    with _progress(f"reading {file.name}"), fastproto.spread():
         whole = fastproto.load(file, options.pop("labels"), **layout)
         bank = whole if min_rows is None else whole.drop_small_classes(min_rows)
         if options["base"] is not None:
@@ -129,6 +132,10 @@ def _run(call: str, as_json: bool, csv: Path | None, plot: Path | None, **option
     about = "; ".join(
         filter(None, [about, whole.note, f"small classes left out: {dropped}" * (dropped > 0)])
     )
+    on_first_rank(lambda: _show(outcome, about, as_json, csv, plot))
+
+
+def _show(outcome: Any, about: str, as_json: bool, csv: Path | None, plot: Path | None) -> None:
     if as_json:
         typer.echo(
             json.dumps(outcome.to_dict() | {"input": about, "versions": _versions()}, indent=2)

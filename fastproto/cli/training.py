@@ -4,10 +4,9 @@ import json
 from pathlib import Path
 from typing import Annotated
 
-import typer
 from typer import Argument, Option
 
-from fastproto.cli.common import option, parse_shots
+from fastproto.cli.common import echo_once, option, parse_shots
 
 EPISODIC, BATCHES, IMAGES, HARDWARE = "ProtoNet", "Baseline and Baseline++", "Images", "Hardware"
 
@@ -70,7 +69,7 @@ def train(
 
     run = fastproto.train(**options)
     score = "" if run.val_accuracy is None else f", validation {percent(run.val_accuracy)}%"
-    _echo_once(f"{out / 'best.pt'} has the weights of step {run.step:,}{score}")
+    echo_once(f"{out / 'best.pt'} has the weights of step {run.step:,}{score}")
 
 
 def extract(
@@ -105,7 +104,7 @@ def extract(
     with fastproto.spread():
         bank = fastproto.extract(on_first_rank(lambda: fastproto.load_run(run)), **options)
     on_first_rank(lambda: bank.save(out))
-    _echo_once(f"{out} has {bank}")
+    echo_once(f"{out} has {bank}")
 
 
 def reproduce(
@@ -140,10 +139,4 @@ def reproduce(
     import fastproto
 
     result = fastproto.reproduce(**options)
-    _echo_once(json.dumps(result.to_dict(), indent=2) if as_json else str(result))
-
-
-def _echo_once(text: str) -> None:
-    from fastproto.training.hardware import on_first_rank
-
-    on_first_rank(lambda: typer.echo(text))
+    echo_once(json.dumps(result.to_dict(), indent=2) if as_json else str(result))

@@ -53,6 +53,11 @@ def test_the_command_writes_the_whole_bank_once(folder):
     torch.testing.assert_close(fp.load(folder / "features.npz").features, expected)
 
 
+def test_the_evaluate_command_matches_one_process(folder):
+    fp.evaluate(folder / "features.npz", episodes=50).to_csv(folder / "alone.csv")
+    assert (folder / "curve.csv").read_text() == (folder / "alone.csv").read_text()
+
+
 def test_a_step_averages_the_gradients_of_both_ranks_episodes(folder):
     images, network = patterns(), linear(seed=0)
     labels = images.labels[images.rows("train")]

@@ -42,7 +42,9 @@ def main(folder, rank):
     with fp.spread():
         torch.save(measure(run, images), folder / f"rank{rank}.pt")
     arguments = [folder / "whole", folder / "set.npz", "--out", folder / "features.npz"]
-    app(["extract", *map(str, arguments), "--device", "cpu"])
+    app(["extract", *map(str, arguments), "--device", "cpu"], standalone_mode=False)
+    table = ["--episodes", "50", "--device", "cpu", "--csv", str(folder / "curve.csv")]
+    app(["evaluate", str(folder / "features.npz"), *table])
 
 
 if __name__ == "__main__":
