@@ -77,7 +77,8 @@ def best_batched(rows: Tensor, result: fp.Result, compiled: bool) -> tuple[str, 
 
     def run(function: Callable[..., Tensor], chunk: int, count: int) -> Tensor:
         parts = zip(support[:count].split(chunk), query[:count].split(chunk), strict=True)
-        return torch.cat([function(rows, *part, averaging) for part in parts]).sum(0).cpu()
+        # A running sum: keeping each chunk's small result would fragment the heap and slow it.
+        return sum(function(rows, *part, averaging).sum(0) for part in parts).cpu()
 
     torch.compiler.reset()
     functions = {"eager": batched}
