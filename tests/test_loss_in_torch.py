@@ -77,7 +77,10 @@ def test_torch_func(hardware):
 @pytest.mark.parametrize(
     ("backend", "ways"), [("aot_eager", 4), ("aot_eager", None), ("inductor", 4)]
 )
-def test_compiles_as_one_graph(hardware, backend, ways):
+def test_compiles_as_one_graph(hardware, backend, ways, monkeypatch):
+    # A cached graph would keep the saved state's size from whichever version compiled it.
+    monkeypatch.setattr("torch._inductor.config.fx_graph_cache", False)
+
     def step(support, labels, query, asked, temperature):
         options = {"ways": ways, "temperature": temperature.exp(), "return_accuracy": True}
         loss, accuracy = fp.prototypical_loss(

@@ -9,7 +9,7 @@ from fastproto.kernels.gpu.tiles import tile_size
 from fastproto.kernels.reference_descent import Descent
 
 _BATCH = tl.constexpr(reference_descent.BATCH)
-_MOST_WEIGHTS = 8192
+_MOST_WEIGHTS = 4096
 
 
 def train_heads(features: Tensor, weights: Tensor, order: Tensor, descent: Descent) -> None:
@@ -23,7 +23,7 @@ def train_heads(features: Tensor, weights: Tensor, order: Tensor, descent: Desce
     _train[(episodes,)](
         features, weights, order, len(order), rows, dim, ways, *descent,
         COSINE=descent.cosine_scale != 0, WAYS=tile_ways, DEPTH=depth,
-        num_warps=tile_size(tile_ways * depth // 1024 or 1, 1, 8),
+        num_warps=tile_size(tile_ways * depth // 256, 1, 16),
     )  # fmt: skip
 
 
@@ -52,15 +52,15 @@ def _train(
             norms = tl.where(way < ways, tl.sqrt(tl.sum(vectors * vectors, 1, keep_dims=True)), 1.0)
             scales = cosine_scale * lengths / norms
         pushes, along = decay * vectors, tl.zeros_like(lengths)
-        for i in tl.static_range(_BATCH):
-            number = tl.load(order + step // steps * rows + first + i, i < count, 0)
+        for i in range(count):
+            number = tl.load(order + step // steps * rows + first + i)
             row = tl.load(features + number * dim + channel, channel < dim, 0.0)
             products = tl.sum(vectors * row, 1, keep_dims=True)
             logits = tl.where(way < ways, scales * products, -float("inf"))
             shares = tl.exp(logits - tl.max(logits, 0, keep_dims=True))
             shares /= tl.sum(shares, 0, keep_dims=True)
             is_own = (way == number // (rows // ways)).to(tl.float32)
-            slopes = tl.where(i < count, (shares - is_own) / count, 0.0)
+            slopes = (shares - is_own) / count
             pushes += scales * slopes * row
             along += slopes * products
         intake = tl.where(step == 0, 1.0, 1.0 - dampening)
