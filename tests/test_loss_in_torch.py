@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 from oracles import literal_logits, literal_loss, loss_episodes
+from torch._inductor import config as inductor_config
 from torch.autograd import gradcheck, gradgradcheck
 from torch.profiler import profile
 from torch.testing import assert_close
@@ -77,10 +78,9 @@ def test_torch_func(hardware):
 @pytest.mark.parametrize(
     ("backend", "ways"), [("aot_eager", 4), ("aot_eager", None), ("inductor", 4)]
 )
-def test_compiles_as_one_graph(hardware, backend, ways, monkeypatch):
-    # A cached graph would keep the saved state's size from whichever version compiled it.
-    monkeypatch.setattr("torch._inductor.config.fx_graph_cache", False)
-
+# A cached graph would keep the saved state's size from whichever version compiled it.
+@inductor_config.patch(fx_graph_cache=False)
+def test_compiles_as_one_graph(hardware, backend, ways):
     def step(support, labels, query, asked, temperature):
         options = {"ways": ways, "temperature": temperature.exp(), "return_accuracy": True}
         loss, accuracy = fp.prototypical_loss(
