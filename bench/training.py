@@ -20,11 +20,12 @@ from PIL import Image
 from torch import Tensor, nn
 
 import fastproto as fp
+from fastproto.ranks import choose_device
 from fastproto.training.encoder import Encoder
 from fastproto.training.extraction import embed
 from fastproto.training.feed import ImageFeed
 from fastproto.training.graphs import WARM_UP_CALLS
-from fastproto.training.hardware import choose_device, working_on
+from fastproto.training.hardware import working_on
 from fastproto.training.recipe import choose_recipe
 from fastproto.training.trainer import Trainer
 

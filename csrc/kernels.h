@@ -1,8 +1,9 @@
 // What each instruction set provides, and the jobs that its kernels take.
 #pragma once
 
-// Every library header that the body needs comes in here, ahead of a target's pragma. Included
-// after it, their inline functions would be built for that target and then shared with the others.
+// Every library header that the body needs comes in here, ahead of a target's
+// pragma. Included after it, their inline functions would be built for that
+// target and then shared with the others.
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -20,20 +21,24 @@
 namespace fastproto {
 
 struct ScoreJob {
-  Table table;
-  const int64_t* support;  // [episodes, ways, max(shots)] row numbers
-  const int64_t* query;    // [episodes, ways, queries]
+  Table table,
+      pool;  // of the supports and of the queries, alike in type and width
+  const int64_t* support;  // [episodes, ways, max(shots)] row numbers, or -1
+                           // past the first
+  const int64_t* query;    // [episodes, ways, queries] row numbers, or -1
   int64_t episodes, ways, queries;
   std::vector<int64_t> shots;  // ascending
   int32_t* correct;            // out [shots, episodes]
   double* loss;                // out [shots, episodes], summed over the queries
+  int32_t* guesses;            // out [episodes, ways, queries, shots], or null
 };
 
 struct ProjectJob {
   Table table;
   const int64_t* numbers;  // [episodes, rows]
   int64_t episodes, rows;
-  const float* directions;  // [episodes, columns, dim padded to 16], on a 64-byte boundary
+  const float* directions;  // [episodes, columns, dim padded to 16], on a
+                            // 64-byte boundary
   int64_t columns;
   float* products;  // out [episodes, rows, columns]
 };
@@ -42,6 +47,7 @@ struct DescentJob {
   const float* features;  // [episodes, rows, dim]
   float* weights;         // in and out [episodes, ways, dim + 1]
   const int32_t* order;   // [epochs, rows]
+  const int64_t* labels;  // [episodes, rows]
   int64_t episodes, rows, dim, ways, epochs;
   float rate, momentum, dampening, decay, cosine_scale;
 };
@@ -52,8 +58,10 @@ struct Kernels {
   void (*forward)(const Batch&, void* output, void* accuracy, int threads);
   void (*backward)(const Batch&, const Gradients&, int threads);
   double (*peak_magnitude)(const Table&, int threads);
-  void (*add_class_sums)(const Table&, const int64_t* classes, double* sums, int threads);
-  void (*hash_rows)(const Table&, const uint32_t* multipliers, uint64_t* hashes, int threads);
+  void (*add_class_sums)(const Table&, const int64_t* classes, double* sums,
+                         int threads);
+  void (*hash_rows)(const Table&, const uint32_t* multipliers, uint64_t* hashes,
+                    int threads);
   void (*project)(const ProjectJob&, int threads);
   void (*train_heads)(const DescentJob&, int threads);
 };

@@ -1,21 +1,57 @@
-// Counter-based episode sampling. fastproto/kernels/reference.py is the specification.
+// Counter-based episode sampling. fastproto/kernels/reference.py is the
+// specification.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 namespace fastproto {
 
+struct Classes {
+  const int64_t*
+      members;  // row numbers, class after class; null stands for 0, 1, 2, ...
+  const int64_t* starts;  // [count] where each class begins in `members`
+  const int64_t* sizes;   // [count]
+  int64_t count;
+
+  int64_t row(int64_t number, int64_t place) const {
+    return members ? members[starts[number] + place] : starts[number] + place;
+  }
+  int64_t largest_deck() const {
+    return std::max(count, *std::max_element(sizes, sizes + count));
+  }
+};
+
 struct SampleJob {
-  const int64_t* members;  // row numbers, class after class; null stands for 0, 1, 2, ...
-  const int64_t* starts;   // [classes] where each class begins in `members`
-  const int64_t* sizes;    // [classes]
-  int64_t classes;
+  Classes classes;
   uint64_t key;
   int64_t first_episode, episodes, ways, shots, queries;
   int64_t* support;  // out [episodes, ways, shots]
   int64_t* query;    // out [episodes, ways, queries]
 };
 
-void sample_episodes(const SampleJob& job, int threads);
+// Each `stream` picks the same classes, and shuffles their rows afresh.
+void sample_episodes(const SampleJob& job, int64_t stream, int threads);
+
+// The rows of one class in one group.
+struct Cell {
+  int64_t number;          // of the class
+  int64_t supports;        // how many may be supports
+  int64_t first, queries;  // the run of Groups::by_cell that may be queries
+};
+
+struct Groups {
+  Classes pool;  // from which queries come; may be the job's own
+  const int64_t *of_supports, *of_queries;  // each row's group
+  const int64_t* first_cells;               // [count + 1]
+  const Cell* cells;                        // group after group
+  const int64_t* by_cell;                   // the pool's rows
+  int64_t count;
+};
+
+// Deals episodes in which no group holds both a support and a query. Returns
+// -1, or a class whose groups would not divide in `attempts` tries.
+int64_t sample_apart(const SampleJob& job, const Groups& groups,
+                     int64_t attempts, int threads);
 
 }  // namespace fastproto

@@ -9,16 +9,18 @@ if TYPE_CHECKING:
     from fastproto import nn as nn
     from fastproto import theory as theory
     from fastproto.bank import FeatureBank as FeatureBank
-    from fastproto.bank import load as load
+    from fastproto.classifier.estimator import PrototypeClassifier as PrototypeClassifier
     from fastproto.comparison import Comparison as Comparison
     from fastproto.comparison import compare as compare
+    from fastproto.confusion import ByClass as ByClass
     from fastproto.diagnosis import Diagnosis as Diagnosis
     from fastproto.diagnosis import diagnose as diagnose
-    from fastproto.episodes import Episodes as Episodes
+    from fastproto.episodes.source import Episodes as Episodes
     from fastproto.evaluation import evaluate as evaluate
     from fastproto.functional import prototypes as prototypes
     from fastproto.functional import prototypical_logits as prototypical_logits
     from fastproto.functional import prototypical_loss as prototypical_loss
+    from fastproto.inputs import load as load
     from fastproto.ranks import spread as spread
     from fastproto.results import Difference as Difference
     from fastproto.results import Result as Result
@@ -47,15 +49,17 @@ __version__ = "0.1.0"
 _MODULE_OF = {
     "Difference": "results",
     "EpisodeSampler": "sampler",
-    "Episodes": "episodes",
+    "Episodes": "episodes.source",
     "FeatureBank": "bank",
     "Result": "results",
     "evaluate": "evaluation",
-    "load": "bank",
+    "load": "inputs",
     "prototypes": "functional",
     "prototypical_logits": "functional",
     "prototypical_loss": "functional",
     "spread": "ranks",
+    "ByClass": "confusion",
+    "PrototypeClassifier": "classifier.estimator",
     "Comparison": "comparison",
     "compare": "comparison",
     "Diagnosis": "diagnosis",

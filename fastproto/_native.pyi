@@ -3,6 +3,37 @@
 class Table:
     def __init__(self, data: int, dtype: int, rows: int, dim: int, stride: int, /) -> None: ...
 
+class Classes:
+    def __init__(self, members: int, starts: int, sizes: int, count: int, /) -> None: ...
+
+class SampleJob:
+    def __init__(
+        self,
+        classes: Classes,
+        key: int,
+        first: int,
+        episodes: int,
+        ways: int,
+        shots: int,
+        queries: int,
+        support: int,
+        query: int,
+        /,
+    ) -> None: ...
+
+class Groups:
+    def __init__(
+        self,
+        pool: Classes,
+        of_supports: int,
+        of_queries: int,
+        first_cells: int,
+        cells: int,
+        by_cell: int,
+        count: int,
+        /,
+    ) -> None: ...
+
 class Kernels:
     @property
     def name(self) -> str: ...
@@ -46,6 +77,7 @@ class Kernels:
         features: int,
         weights: int,
         order: int,
+        labels: int,
         sizes: tuple[int, ...],
         descent: tuple[float, ...],
         threads: int,
@@ -54,6 +86,7 @@ class Kernels:
     def score_episodes(
         self,
         table: Table,
+        pool: Table,
         support: int,
         query: int,
         episodes: int,
@@ -62,25 +95,12 @@ class Kernels:
         shots: tuple[int, ...],
         correct: int,
         loss: int,
+        guesses: int,
         threads: int,
         /,
     ) -> None: ...
 
 def instruction_sets() -> list[Kernels]: ...
 def renumber(episodes: int, labels: int, supports: int, asked: int, queries: int, /) -> int: ...
-def sample_episodes(
-    members: int,
-    starts: int,
-    sizes: int,
-    classes: int,
-    key: int,
-    first: int,
-    episodes: int,
-    ways: int,
-    shots: int,
-    queries: int,
-    support: int,
-    query: int,
-    threads: int,
-    /,
-) -> None: ...
+def sample_episodes(job: SampleJob, stream: int, threads: int, /) -> None: ...
+def sample_apart(job: SampleJob, groups: Groups, attempts: int, threads: int, /) -> int: ...

@@ -72,7 +72,7 @@ def join_rows(parts: Sequence[Tensor]) -> Tensor:
     return torch.cat(list(parts))
 
 
-def as_table(rows: Tensor) -> Table:
+def as_table(rows: Tensor, first_row: int = 0) -> Table:
     """Check rows [..., D], and lay them out for the kernels, copying only if it takes that."""
     rows = _as_floats(rows)
     evenly_spaced = rows.ndim == 2 or rows.stride(0) == rows.shape[1] * rows.stride(1)
@@ -83,7 +83,7 @@ def as_table(rows: Tensor) -> Table:
     peak = backend_for(rows.device).peak_magnitude(rows)
     if not math.isfinite(peak):
         finite = torch.cat([part.isfinite().all(1) for part in rows.split(4096)])
-        bad = (~finite).nonzero().flatten().tolist()
+        bad = ((~finite).nonzero().flatten() + first_row).tolist()
         raise ValueError(
             f"features hold NaN or infinite values in {len(bad):,} of {len(rows):,} rows: "
             f"{'row' if len(bad) == 1 else 'rows'} {first_few(bad, len(bad))}"
@@ -93,6 +93,13 @@ def as_table(rows: Tensor) -> Table:
             f"features of magnitude {peak:.1e} cannot be squared even in float64; rescale them"
         )
     return Table(rows, peak)
+
+
+def as_type(values: Tensor, dtype: torch.dtype) -> Tensor:
+    if values.dtype == dtype:
+        return values
+    _require_room(values.device, values.numel(), dtype)
+    return values.to(dtype, memory_format=torch.contiguous_format)
 
 
 def _as_floats(values: Tensor) -> Tensor:
@@ -105,8 +112,7 @@ def _as_floats(values: Tensor) -> Tensor:
         if peak >= 2**53:
             raise ValueError(f"integer features of magnitude {peak:.1e} do not fit in float64")
         dtype = torch.float32 if peak <= 2**24 else torch.float64
-    _require_room(values.device, values.numel(), dtype)
-    return values.to(dtype, memory_format=torch.contiguous_format)
+    return as_type(values, dtype)
 
 
 def _require_room(device: torch.device, count: int, dtype: torch.dtype) -> None:

@@ -3,18 +3,17 @@
 import copy
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fastproto.arrays import as_table, as_tensor, join_rows
+from fastproto.arrays import as_table, as_tensor, as_type, join_rows
 from fastproto.checks import checked_device, first_few, require_memory, whole_number
-from fastproto.classes import ClassIndex, label_array
-from fastproto.io.files import read_bank, read_labels
-from fastproto.io.layouts import Choices
+from fastproto.classes import ClassIndex, Grouping, label_array
+from fastproto.io.layouts import SAVED_GROUPS
 from fastproto.io.npz import write_arrays
 from fastproto.kernels import Table, backend_for
 from fastproto.kernels.linalg import without_autocast
@@ -32,15 +31,24 @@ class FeatureBank:
         features: [classes, rows, D]; [n, D] with `labels`; or {label: [rows, D]}.
         labels: [n] integers or strings, in any order.
         split: {label: "train" | "val" | "test"}, for every class.
+        groups: each row's patient, speaker or the like, in the shape of the labels or the features'
+            classes. No episode then has one group among both its supports and its queries.
     """
 
     def __init__(
-        self, features: Any, labels: Any = None, *, split: Mapping[Any, str] | None = None
+        self,
+        features: Any,
+        labels: Any = None,
+        *,
+        split: Mapping[Any, str] | None = None,
+        groups: Any = None,
     ) -> None:
         rows, self.index = _arrange(features, labels)
         self.table = as_table(rows)
         self.note: str | None = None  # on which of a file's columns were read
+        self.columns: list[str] | None = None  # the features' names, if a table had several
         self._parts = None if split is None else _parts_of(self.index, split)
+        self.grouping = None if groups is None else self._read_groups(groups)
 
     @property
     def classes(self) -> np.ndarray:
@@ -71,6 +79,13 @@ class FeatureBank:
         return self.classes[positions[positions >= 0]]
 
     @property
+    def groups(self) -> np.ndarray | None:
+        """The group [n] of each row of `features`, if the bank records them."""
+        if self.grouping is None:
+            return None
+        return self.grouping.names[self.grouping.codes[np.sort(self.index.rows())]]
+
+    @property
     def dim(self) -> int:
         return self.table.rows.shape[1]
 
@@ -90,6 +105,29 @@ class FeatureBank:
         moved = copy.copy(self)
         moved.table = self.table._replace(rows=self.table.rows.to(checked_device(device)))
         return moved
+
+    def widened(self, dtype: torch.dtype) -> Self:
+        wide = copy.copy(self)
+        wide.table = self.table._replace(rows=as_type(self.table.rows, dtype))
+        return wide
+
+    def with_columns(self, names: Iterable[str] | None) -> Self:
+        """Return this bank with its features in the order of `names`, if they have those names."""
+        wanted = None if names is None else list(names)
+        if not wanted or not self.columns or wanted == self.columns or {*wanted} != {*self.columns}:
+            return self
+        arranged, places = copy.copy(self), {name: c for c, name in enumerate(self.columns)}
+        arranged.table = self.table._replace(
+            rows=self.table.rows[:, [places[name] for name in wanted]]
+        )
+        arranged.columns = wanted
+        return arranged
+
+    def with_groups(self, groups: Any) -> Self:
+        """Return this bank with a group for each row of `features`."""
+        grouped = copy.copy(self)
+        grouped.grouping = self._read_groups(groups)
+        return grouped
 
     def select(self, split: str) -> Self:
         """Return the classes of one part of the split: "train", "val", "test" or "all"."""
@@ -126,11 +164,12 @@ class FeatureBank:
         positions = self.index.class_of_rows(len(self.table.rows))
         rows = self.features.cpu()
         features = (rows.float() if rows.dtype == torch.bfloat16 else rows).numpy()
-        names = self.classes
-        if names.dtype == object:  # mixed kinds of label, which only a pickle could keep
-            names = np.array([str(name) for name in names])
-        arrays = {"features": features, "labels": positions[positions >= 0], "class_names": names}
-        write_arrays(path, arrays if self._parts is None else arrays | {"split": self._parts})
+        arrays = {"features": features, "labels": positions[positions >= 0]}
+        named = {"class_names": self.classes, "split": self._parts, SAVED_GROUPS: self.groups}
+        for key, names in named.items():
+            if names is not None:  # mixed kinds of label become text, as only a pickle keeps them
+                arrays[key] = np.array([*map(str, names)]) if names.dtype == object else names
+        write_arrays(path, arrays)
 
     def read(self, numbers: np.ndarray) -> Tensor:
         """Return the rows with these numbers, without a copy if they are adjacent."""
@@ -154,8 +193,7 @@ class FeatureBank:
         """Return a bank with the same row numbers, in which only rows `numbers` may be read."""
         mapped, peak, rows = copy.copy(self), 0.0, None
         for part in self.in_chunks(numbers, self.device):
-            with torch.no_grad(), without_autocast(self.device):
-                values = function(self.read(part)).contiguous()
+            values, size = transformed(function, self.read(part))
             if rows is None:
                 if values.is_cpu:
                     require_memory(
@@ -163,10 +201,28 @@ class FeatureBank:
                     )
                 rows = values.new_empty(len(self.table.rows), values.shape[1])
             rows.index_copy_(0, torch.from_numpy(part).to(self.device), values)
-            if not math.isfinite(size := backend_for(self.device).peak_magnitude(values)):
-                raise ValueError("the transform gave values that are NaN or infinite")
             mapped.table = Table(rows, peak := max(peak, size))
         return mapped
+
+    def _read_groups(self, groups: Any) -> Grouping:
+        if isinstance(groups, Mapping):
+            groups = [groups.get(label, ()) for label in self.classes.tolist()]
+        if getattr(groups, "ndim", None) == 2:
+            groups = groups.reshape(-1)
+        elif (
+            isinstance(groups, list)
+            and groups
+            and isinstance(groups[0], list | np.ndarray | Tensor)
+        ):
+            groups = [group for of_class in groups for group in of_class]
+        codes, names = Grouping.from_labels(groups)
+        if len(codes) == len(self.table.rows):
+            return Grouping(codes, names)
+        if len(codes) != len(self):
+            raise ValueError(f"features have {len(self)} rows, but groups has {len(codes)} entries")
+        of_table = np.zeros(len(self.table.rows), np.int64)
+        of_table[np.sort(self.index.rows())] = codes
+        return Grouping(of_table, names)
 
     def _take(self, which: np.ndarray) -> Self:
         part = copy.copy(self)
@@ -175,54 +231,12 @@ class FeatureBank:
         return part
 
 
-def load(
-    path: str | os.PathLike[str],
-    labels: Any = None,
-    *,
-    label_column: str | None = None,
-    feature_columns: str | Sequence[str] | None = None,
-    decimal: str | None = None,
-) -> FeatureBank:
-    """Read a feature bank from a file. No code in the file is run.
-
-    Args:
-        path: .npz, .npy (memory-mapped), .pt, .safetensors, HDF5, a pickle, Parquet, CSV or TSV.
-        labels: the labels, or a second file that holds them.
-        label_column: the column or array of labels, where the file leaves that open.
-        feature_columns: likewise for the features: names, or patterns such as "emb_*".
-        decimal: "." or ",", where a CSV file leaves that open.
-    """
-    if decimal not in (None, ".", ","):
-        raise ValueError(f"decimal must be '.' or ',', not {decimal!r}")
-    wanted = [feature_columns] if isinstance(feature_columns, str) else feature_columns
-    choices = Choices(label_column, wanted, decimal)
-    if labels is None:
-        arrays = read_bank(path, choices)
-    else:
-        arrays = read_bank(path, choices._replace(label_column=None, has_own_labels=True))
-        if isinstance(labels, str | os.PathLike):
-            labels = read_labels(labels, len(arrays.features), choices)
-        arrays = arrays._replace(labels=labels)
-    if arrays.labels is None and getattr(arrays.features, "ndim", None) == 2:
-        raise ValueError(f"{path} holds features without labels; give them with labels= (--labels)")
-    split = None if arrays.split is None else dict(enumerate(arrays.split.astype(str).tolist()))
-    bank = FeatureBank(arrays.features, arrays.labels, split=split)
-    if arrays.class_names is not None:
-        # Naming the classes after indexing them keeps two that share a name apart.
-        bank.index.names = label_array(arrays.class_names[bank.index.names].tolist())
-    bank.note = arrays.note
-    return bank
-
-
-def as_bank(features: Any, labels: Any = None) -> FeatureBank:
-    """Return a bank from any form of features that the public calls take."""
-    if isinstance(features, str | os.PathLike):
-        return load(features, labels)
-    if not isinstance(features, FeatureBank):
-        return FeatureBank(features, labels)
-    if labels is not None:
-        raise ValueError("labels cannot be given with a FeatureBank, which has its own")
-    return features
+def transformed(function: Callable[[Tensor], Tensor], rows: Tensor) -> Table:
+    with torch.no_grad(), without_autocast(rows.device):
+        values = function(rows).contiguous()
+    if not math.isfinite(peak := backend_for(rows.device).peak_magnitude(values)):
+        raise ValueError("the transform gave values that are NaN or infinite")
+    return Table(values, peak)
 
 
 def _arrange(features: Any, labels: Any) -> tuple[Tensor, ClassIndex]:

@@ -1,7 +1,8 @@
 """Which rows belong to which class."""
 
+from collections import Counter
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -29,8 +30,8 @@ class ClassIndex:
         return cls(names, sizes.cumsum() - sizes, sizes, None)
 
     @classmethod
-    def from_labels(cls, labels: Any) -> Self:
-        codes, names = _encode(labels)
+    def from_labels(cls, labels: Any, name: str = "labels") -> Self:
+        codes, names = _encode(labels, name)
         members = None
         if (codes[1:] < codes[:-1]).any():
             # NumPy's stable sort of 16-bit integers is a radix sort, several times faster.
@@ -52,6 +53,12 @@ class ClassIndex:
         """Return the classes that a mask or a list of positions picks."""
         return type(self)(self.names[which], self.starts[which], self.sizes[which], self.members)
 
+    def without(self, dropped: np.ndarray) -> Self:
+        """Return the same classes, less the rows that a mask over all rows picks."""
+        rows = self.rows()
+        sizes = np.add.reduceat(~dropped[rows], self.sizes.cumsum() - self.sizes, dtype=np.int64)
+        return type(self)(self.names, sizes.cumsum() - sizes, sizes, rows[~dropped[rows]])
+
     def rows(self) -> np.ndarray:
         """Return every class's rows, class after class."""
         shifts = self.starts - (self.sizes.cumsum() - self.sizes)
@@ -64,7 +71,7 @@ class ClassIndex:
         positions[self.rows()] = np.repeat(np.arange(len(self)), self.sizes)
         return positions
 
-    def groups_like(self, other: "ClassIndex") -> bool:
+    def is_like(self, other: "ClassIndex") -> bool:
         """Return whether both hold the same rows in the same classes, whatever their names."""
         return self is other or (
             np.array_equal(self.sizes, other.sizes) and np.array_equal(self.rows(), other.rows())
@@ -73,6 +80,11 @@ class ClassIndex:
     def name(self, position: int) -> str:
         return repr(self.names[position : position + 1].tolist()[0])
 
+    def sorted_order(self) -> np.ndarray:
+        """Return the classes' positions in order of their names, if those are of one kind."""
+        is_mixed = self.names.dtype == object
+        return np.arange(len(self)) if is_mixed else self.names.argsort(kind="stable")
+
     def on(self, device: torch.device) -> ClassTensors:
         if device not in self._tensors:
             parts = [self.starts, self.sizes, *([] if self.members is None else [self.members])]
@@ -80,6 +92,40 @@ class ClassIndex:
             starts, sizes, members = joined.tensor_split([len(self), 2 * len(self)])
             self._tensors[device] = ClassTensors(members if len(members) else None, starts, sizes)
         return self._tensors[device]
+
+
+class Grouping(NamedTuple):
+    """Row i is in the group called names[codes[i]]. Groups are in order of first appearance."""
+
+    codes: np.ndarray
+    names: np.ndarray
+
+    @classmethod
+    def from_labels(cls, groups: Any) -> Self:
+        index = ClassIndex.from_labels(groups, "groups")
+        return cls(index.class_of_rows(int(index.sizes.sum())), index.names)
+
+
+def match_labels(labels: np.ndarray, known: np.ndarray, kind: str) -> np.ndarray:
+    """Return each label's position among `known`, or -1.
+
+    7, 7.0 and "7" are one label, as two files may hold it in different types.
+    """
+    texts = [[_as_text(label) for label in each.tolist()] for each in (labels, known)]
+    for each in texts:
+        if len(set(each)) < len(each):
+            name = Counter(each).most_common(1)[0][0]
+            raise ValueError(
+                f"more than one {kind} is called {name!r}, so the banks cannot be matched"
+            )
+    positions = {text: place for place, text in enumerate(texts[1])}
+    return np.array([positions.get(text, -1) for text in texts[0]])
+
+
+def _as_text(label: Any) -> str:
+    if isinstance(label, bytes):
+        return label.decode(errors="backslashreplace")
+    return str(int(label) if isinstance(label, float) else label)
 
 
 def label_array(labels: Sequence[Any]) -> np.ndarray:
@@ -92,25 +138,25 @@ def label_array(labels: Sequence[Any]) -> np.ndarray:
     return np.fromiter(plain, object, len(plain))
 
 
-def _encode(labels: Any) -> tuple[np.ndarray, np.ndarray | None]:
+def _encode(labels: Any, name: str) -> tuple[np.ndarray, np.ndarray | None]:
     """Return an integer for each label and, unless they are the labels, what they stand for."""
     if isinstance(labels, str | bytes):
-        raise TypeError(f"labels must hold one label a row, not be a {type(labels).__name__}")
+        raise TypeError(f"{name} must hold one label a row, not be a {type(labels).__name__}")
     array = label_array(labels) if isinstance(labels, Sequence) else as_numpy(labels)
     if array.ndim != 1 or len(array) == 0:
-        raise ValueError(f"labels must have shape [n], one label a row, not {list(array.shape)}")
+        raise ValueError(f"{name} must have shape [n], one label a row, not {list(array.shape)}")
     if array.dtype.kind in "iu":
         return array, None
     code_of: dict[Any, int] = {}
     try:
         codes = np.array([code_of.setdefault(label, len(code_of)) for label in array.tolist()])
     except TypeError as error:
-        raise TypeError(f"labels must hold one integer or string a row: {error}") from None
+        raise TypeError(f"{name} must hold one integer or string a row: {error}") from None
     unusable = [code for label, code in code_of.items() if not _is_label(label)]
     if unusable:
         rows = np.flatnonzero(np.isin(codes, unusable))
         raise ValueError(
-            f"labels must be integers or strings, but are missing or of another kind "
+            f"{name} must be integers or strings, but are missing or of another kind "
             f"({array[rows[0]]!r}) in rows {first_few(rows, len(rows))}"
         )
     return codes, label_array(list(code_of))

@@ -2,20 +2,22 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 import torch
 
-from fastproto.episodes import Episodes
-from fastproto.evaluation import set_up
+from fastproto.episodes.protocol import EPISODES, SEED, Request
+from fastproto.episodes.source import Episodes
+from fastproto.evaluation import make_protocol
+from fastproto.inputs import Banks
 from fastproto.io.layouts import Path
 from fastproto.methods import Transformer, make_method
 from fastproto.plots import plot_curves
-from fastproto.protocol import EPISODES, SEED
 from fastproto.report import Report, Tabular, percent
-from fastproto.results import Difference, Result
-from fastproto.scoring import score
+from fastproto.results import Result
+from fastproto.scoring import Extras, score
 
 WITH_BASE = ("none", "l2", "center", "center+l2", "pca", "est", "est+l2", "lda", "lda+l2")
 WITHOUT_BASE = ("none", "l2", "episode-est+l2", "episode-lda+l2")
@@ -49,17 +51,18 @@ class Comparison(Tabular, Mapping[str, Result]):
     @property
     def contenders(self) -> dict[int, list[str]]:
         """At each shot the best method, then those whose paired gap is within its interval."""
-        return dict(zip(self.shots, self._leaders(), strict=False))
+        return dict(zip(self.shots, self._leaders, strict=False))
 
+    @cached_property
     def _leaders(self) -> list[list[str]]:
-        """Return the contenders at each shot, and then on the average over shots."""
-        gaps: dict[str, dict[str, Difference]] = {}
+        """The contenders at each shot, and then on the average over shots."""
+        gaps: dict[str, dict[str, np.ndarray]] = {}
         leaders = []
-        for column, accuracies in enumerate(np.array([_columns(r)[0] for r in self.values()]).T):
+        for column, accuracies in enumerate(np.array([r.columns[0] for r in self.values()]).T):
             ranked = [list(self)[place] for place in np.argsort(-accuracies, kind="stable")]
             if ranked[0] not in gaps:
-                gaps[ranked[0]] = {name: self[ranked[0]] - self[name] for name in self}
-            figures = {name: _columns(gap)[:, column] for name, gap in gaps[ranked[0]].items()}
+                gaps[ranked[0]] = {name: (self[ranked[0]] - self[name]).columns for name in self}
+            figures = {name: gap[:, column] for name, gap in gaps[ranked[0]].items()}
             leaders.append([name for name in ranked if not figures[name][0] > figures[name][1]])
         return leaders
 
@@ -67,6 +70,7 @@ class Comparison(Tabular, Mapping[str, Result]):
         """Return the protocol, the winners at each shot and every result, ready for JSON."""
         contenders = list(self.contenders.values())
         return self._first.protocol.to_dict() | {
+            "interval": self._first.interval,
             "best": [names[0] for names in contenders],
             "contenders": contenders,
             "methods": {name: result.to_dict() for name, result in self.items()},
@@ -74,7 +78,7 @@ class Comparison(Tabular, Mapping[str, Result]):
 
     def plot(self, path: Path | None = None, *, ax: Any = None) -> Any:
         """Draw every method's curve and interval, on `ax` if given; save and return the figure."""
-        return plot_curves(self, self._first.protocol.describe(), "accuracy (%)", path, ax)
+        return plot_curves(self, "accuracy (%)", path, ax)
 
     def _records(self) -> list[dict[str, Any]]:
         leaders = self.contenders
@@ -91,25 +95,24 @@ class Comparison(Tabular, Mapping[str, Result]):
 
     def _reports(self) -> list[Report]:
         count = len(self.shots) + (len(self.shots) > 1)
-        leaders, is_narrow = self._leaders(), count <= 4
+        leaders, is_narrow = self._leaders, count <= 4
         rows = []
         for name, result in self.items():
             marks = ["*" if name == each[0] else "~" if name in each else " " for each in leaders]
-            figures = [percent(x, ci if is_narrow else math.nan) for x, ci in _columns(result).T]
+            figures = [percent(x, ci if is_narrow else math.nan) for x, ci in result.columns.T]
             rows.append([name, *map(str.__add__, figures[:count], marks)])
-        notes = ["* best; ~ not significantly worse, by the paired 95% interval over episodes."]
+        notes = [f"* best; ~ not significantly worse, by the paired {self._first.interval_name}."]
         if not is_narrow and self._first.episodes > 1:
-            widest = max(result.ci95.max() for result in self.values())
+            widest = max(result.columns[1].max() for result in self.values())
             notes.append(f"Each figure's own interval is within ± {percent(widest)}.")
         remarks = (remark for result in self.values() for remark in result.remarks)
-        header = ["method \\ shots", *(f"{k} " for k in self.shots), "average "][: count + 1]
+        header = [
+            "method \\ shots",
+            *(f"{k} " for k in self._first.protocol.shot_names()),
+            "average ",
+        ][: count + 1]
         title = [self._first.protocol.describe(), f"accuracy (%), {self._first.backend}"]
         return [Report(title, header, rows, [*notes, *dict.fromkeys(remarks)])]
-
-
-def _columns(curve: Result | Difference) -> np.ndarray:
-    """Return the accuracy and its interval [2, shots + 1], with the average last."""
-    return np.array([[*curve.accuracy, curve.average], [*curve.ci95, curve.average_ci95]])
 
 
 def compare(
@@ -120,23 +123,31 @@ def compare(
     base: Any = None,
     shots: int | Iterable[int] | None = None,
     ways: int | Literal["all"] | None = None,
-    queries: int | None = None,
+    queries: int | Literal["all"] | None = None,
     episodes: int = EPISODES,
     seed: int = SEED,
     split: str | None = None,
     device: str | torch.device | None = None,
     replay: Result | Episodes | None = None,
+    query_pool: Any = None,
+    groups: Any = None,
+    min_shots: int | None = None,
+    interval: Literal["fresh", "episodes"] = "fresh",
+    by_class: bool = False,
 ) -> Comparison:
     """Evaluate several methods on the same episodes. The other arguments are `evaluate`'s.
 
     Args:
         methods: names such as "est+l2" or "l2+logistic", transforms, heads, or (transform, head)
             pairs. The default is every transform if there is a base, or else those that need none.
+        interval: the paired interval by which the winners are marked.
     """
-    bank, protocol = set_up(
-        features, labels, device, replay, shots, ways, queries, episodes, seed, split
+    extras = Extras.checked(interval, by_class)
+    banks = Banks.of(features, labels, groups, query_pool, device)
+    protocol = make_protocol(
+        banks, replay, Request(shots, ways, queries, episodes, seed, split, min_shots)
     )
-    transformer = Transformer(bank, protocol.source, base)
+    transformer = Transformer(banks, protocol.source, base)
     if methods is None:
         methods = WITH_BASE if transformer.has_base else WITHOUT_BASE
     given = (
@@ -154,5 +165,5 @@ def compare(
         name = each if isinstance(each, str) else method.name
         if name in results:
             name = f"{name} #{len(results) + 1}"
-        results[name] = score(transformer.apply(chain), protocol, method, note)
+        results[name] = score(transformer.apply(chain), protocol, method, note, extras)
     return Comparison(results)

@@ -7,14 +7,15 @@ import numpy as np
 import torch
 
 from fastproto import theory
-from fastproto.evaluation import set_up
+from fastproto.episodes.protocol import EPISODES, SEED, Request
+from fastproto.evaluation import make_protocol
+from fastproto.inputs import Banks
 from fastproto.io.layouts import Path
 from fastproto.methods import Transformer, make_method
 from fastproto.plots import View, plot_views
-from fastproto.protocol import EPISODES, SEED
 from fastproto.report import Report, Tabular, percent, plain, records_of
-from fastproto.results import Result
-from fastproto.scoring import score
+from fastproto.results import Curve, Result
+from fastproto.scoring import Extras, score
 from fastproto.stats import Moments
 
 _ASSUMPTIONS = [
@@ -66,8 +67,7 @@ class Diagnosis(Tabular):
     def _records(self) -> list[dict[str, Any]]:
         return records_of(
             shots=self.shots,
-            accuracy=self.accuracy,
-            ci95=self.result.ci95,
+            **Curve._by_shot(self.result),
             **self.bounds,
             vc_gap=self.vc_gap,
             **{f"{name}_term": values for name, values in self.terms.items()},
@@ -94,13 +94,13 @@ class Diagnosis(Tabular):
         ]
         bounds, terms = [], []
         for place, k in enumerate(self.shots):
-            measured = percent(result.accuracy[place], result.ci95[place])
+            measured = percent(*result.columns[:, place])
             lower = [percent(values[place]) for values in self.bounds.values()]
             bounds.append([str(k), measured, *lower, f"{self.vc_gap[place]:.2f}"])
             terms.append([str(k), *(f"{values[place]:.4g}" for values in self.terms.values())])
         header = ["shots", "measured (%)", *self.bounds, "VC gap"]
         return [
-            Report(title, header, bounds, [*_ASSUMPTIONS, *result.remarks]),
+            Report(title, header, bounds, [*_ASSUMPTIONS, *result._notes()]),
             Report(
                 ["Hou and Sato's terms: the smaller, the higher their bound"],
                 ["shots", *self.terms],
@@ -134,13 +134,14 @@ def diagnose(
     *,
     shots: int | Iterable[int] | None = None,
     ways: int | Literal["all"] = 2,
-    queries: int | None = None,
+    queries: int | Literal["all"] | None = None,
     episodes: int = EPISODES,
     seed: int = SEED,
     split: str | None = None,
     transform: Any = None,
     base: Any = None,
     device: str | torch.device | None = None,
+    interval: Literal["fresh", "episodes"] = "episodes",
 ) -> Diagnosis:
     """Measure the accuracy, and set the theory's quantities for the same classes beside it.
 
@@ -151,12 +152,11 @@ def diagnose(
         raise ValueError(
             f"the bounds are for prototypes on fixed features, so not for {method.name}"
         )
-    bank, protocol = set_up(
-        features, labels, device, None, shots, ways, queries, episodes, seed, split
-    )
-    transformer = Transformer(bank, protocol.source, base)
+    extras, banks = Extras.checked(interval), Banks.of(features, labels, None, None, device)
+    protocol = make_protocol(banks, None, Request(shots, ways, queries, episodes, seed, split))
+    transformer = Transformer(banks, protocol.source, base)
     chain, note = transformer.fit(method.transform)
     transformed, part = transformer.apply(chain), protocol.split or "all"
-    before = Moments(bank.select(part))
-    after = Moments(transformed.select(part)) if chain.steps else before
-    return Diagnosis(before, after, score(transformed, protocol, method, note))
+    before = Moments(banks.support.select(part))
+    after = Moments(transformed.support.select(part)) if chain.steps else before
+    return Diagnosis(before, after, score(transformed, protocol, method, note, extras))

@@ -5,13 +5,20 @@ from typing import Any, Literal
 
 import torch
 
-from fastproto.bank import FeatureBank, as_bank
-from fastproto.episodes import Episodes
+from fastproto.episodes.protocol import (
+    EPISODES,
+    SEED,
+    Protocol,
+    Request,
+    replayed_protocol,
+    sampled_protocol,
+)
+from fastproto.episodes.source import Episodes
 from fastproto.heads import Head
+from fastproto.inputs import Banks
 from fastproto.methods import Transformer, make_method
-from fastproto.protocol import EPISODES, SEED, Protocol, replayed_protocol, sampled_protocol
 from fastproto.results import Result
-from fastproto.scoring import score
+from fastproto.scoring import Extras, score
 
 
 def evaluate(
@@ -20,7 +27,7 @@ def evaluate(
     *,
     shots: int | Iterable[int] | None = None,
     ways: int | Literal["all"] | None = None,
-    queries: int | None = None,
+    queries: int | Literal["all"] | None = None,
     episodes: int = EPISODES,
     seed: int = SEED,
     split: str | None = None,
@@ -29,6 +36,11 @@ def evaluate(
     head: str | Head = "prototype",
     device: str | torch.device | None = None,
     replay: Result | Episodes | None = None,
+    query_pool: Any = None,
+    groups: Any = None,
+    min_shots: int | None = None,
+    interval: Literal["fresh", "episodes"] | None = None,
+    by_class: bool = False,
 ) -> Result:
     """Measure a classifier's accuracy at each number of labelled rows a class.
 
@@ -39,8 +51,8 @@ def evaluate(
         labels: [n] integers or strings, in any order.
         shots: labelled rows a class, one count or several. The default is 1 to 10.
         ways: classes an episode, or "all". The default is 5.
-        queries: test rows a class. The default is 15.
-        episodes: how many to draw.
+        queries: test rows a class, or "all". The default is 15.
+        episodes: how many to draw. The default is 100 where `ways` and `queries` are both "all".
         seed: gives the same episodes on every device.
         split: "train", "val", "test" or "all". The default is "test" if the bank has a split.
         transform: a fitted transform, or one to fit on `base`, or a name such as "est+l2".
@@ -49,26 +61,33 @@ def evaluate(
         head: "prototype", "baseline", "baseline++", "ridge", "logistic", or one of `fp.heads`.
         device: where to compute. The default is where the features are.
         replay: an earlier result, or row numbers, whose episodes to use.
+        query_pool: other rows of the same classes, from which all the queries come. It takes what
+            `base` takes, or (features, labels, groups).
+        groups: each row's patient, speaker or the like; for a path, a column's name. No group has
+            both a support and a query in one episode.
+        min_shots: gives each class of an episode its own number of supports, from this to `shots`.
+        interval: "fresh" adds the interval for fresh rows of these classes, and shows it. The
+            default is a replayed result's, and otherwise "episodes".
+        by_class: adds accuracy by class and the confusion matrix, as the result's `by_class`.
     """
     method = make_method(transform, head)
-    bank, protocol = set_up(
-        features, labels, device, replay, shots, ways, queries, episodes, seed, split
+    extras = Extras.checked(
+        getattr(replay, "interval", "episodes") if interval is None else interval, by_class
     )
-    transformer = Transformer(bank, protocol.source, base)
+    banks = Banks.of(features, labels, groups, query_pool, device)
+    protocol = make_protocol(
+        banks, replay, Request(shots, ways, queries, episodes, seed, split, min_shots)
+    )
+    transformer = Transformer(banks, protocol.source, base)
     chain, note = transformer.fit(method.transform)
-    return score(transformer.apply(chain), protocol, method, note)
+    return score(transformer.apply(chain), protocol, method, note, extras)
 
 
-def set_up(
-    features: Any, labels: Any, device: Any, replay: Any, *asked: Any
-) -> tuple[FeatureBank, Protocol]:
-    """Return a call's bank and episodes. `asked` is shots, ways, queries, episodes, seed, split."""
-    bank = as_bank(features, labels)
-    if device is not None:
-        bank = bank.to(device)
+def make_protocol(banks: Banks, replay: Any, asked: Request) -> Protocol:
     if replay is None:
-        return bank, sampled_protocol(bank, *asked)
+        return sampled_protocol(banks, asked)
     if not isinstance(replay, Result | Episodes):
         raise TypeError(f"replay must be a result or Episodes, not {type(replay).__name__}")
-    earlier = replay.protocol if isinstance(replay, Result) else replay
-    return bank, replayed_protocol(bank, earlier, *asked)
+    return replayed_protocol(
+        banks, replay.protocol if isinstance(replay, Result) else replay, asked
+    )

@@ -1,7 +1,5 @@
 """A method: transforms of the whole bank, then perhaps one fitted on each episode, then a head."""
 
-import copy
-import os
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastproto.bank import FeatureBank, as_bank
-from fastproto.episodes import EpisodeSource
+from fastproto.episodes.source import EpisodeSource
 from fastproto.heads import Baseline, BaselinePlusPlus, Head, Logistic, Ridge
+from fastproto.inputs import Banks, as_second_bank
 from fastproto.names import Named, build_steps
 from fastproto.stats import Moments
 from fastproto.transforms import L2, Chain, Transform
@@ -35,6 +33,11 @@ class Method:
     projection: EpisodeProjection | None = None
     then_l2: bool = False
     head: Head | None = None  # None is the prototype classifier
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether nothing is fitted on an episode, so that one kernel scores it at every shot."""
+        return self.projection is None and self.head is None
 
     @property
     def name(self) -> str:
@@ -87,15 +90,11 @@ def _steps_of(given: Any) -> list[Any]:
     raise TypeError(f"a method is made of names, transforms and heads, not {type(given).__name__}")
 
 
-def _holds_labels(value: Any) -> bool:
-    return isinstance(value, os.PathLike) or np.ndim(next(iter(value), [])) == 0
-
-
 class Transformer:
     """Applies transforms to a bank's tested rows, fitting them on the base where they need it."""
 
-    def __init__(self, bank: FeatureBank, source: EpisodeSource, base: Any) -> None:
-        self._bank, self._source, self._given_base = bank, source, base
+    def __init__(self, banks: Banks, source: EpisodeSource, base: Any) -> None:
+        self._banks, self._bank, self._source, self._given_base = banks, banks.support, source, base
         self._fitted: dict[str, Transform] = {}
 
     @property
@@ -110,8 +109,15 @@ class Transformer:
             self._check(step, Chain(*fitted.steps[:place]))
         return fitted, note
 
-    def apply(self, chain: Chain) -> FeatureBank:
-        return self._bank.map_rows(chain, self._tested) if chain.steps else self._bank
+    def apply(self, chain: Chain) -> Banks:
+        if not chain.steps:
+            return self._banks
+        bank, *pools = (
+            bank.map_rows(chain, rows)
+            for bank, rows in zip(self._banks, self._tested, strict=False)
+            if bank
+        )
+        return Banks(bank, pools[0] if pools else None)
 
     def _fit(self, chain: Chain) -> tuple[Chain, str]:
         if not self.has_base:
@@ -120,43 +126,38 @@ class Transformer:
                 "there is no base. Pass base= (--base), a fitted transform or a bank with a split; "
                 "l2, episode-est and episode-lda need none"
             )
-        base, steps, shareable = self._base, [], True
-        check_not_fitted_on(chain.name, base.hashes.unique(), self._hashes)
-        for place, step in enumerate(chain.steps):
-            if step.is_fitted:
-                shareable = shareable and not step.learns
-                steps.append(step)
-                continue
-            key = Chain(*chain.steps[: place + 1]).name if shareable else ""
-            if not key or key not in self._fitted:
-                moments = base.after(Chain(*steps)) if steps else base
-                self._fitted[key] = copy.deepcopy(step).fit_moments(moments)
-            steps.append(self._fitted[key])
+        base = self._base
+        for hashes in self._hashes:
+            check_not_fitted_on(chain.name, base.hashes.unique(), hashes)
         origin = "base" if self._given_base is not None else "train"
-        return Chain(
-            *steps
-        ), f"Fitted on {base.classes:,} {origin} classes, by {base.algebra.name}."
+        note = f"Fitted on {base.classes:,} {origin} classes, by {base.algebra.name}."
+        return chain.completed(base, self._fitted), note
 
     @cached_property
     def _base(self) -> Moments:
-        given: Any = self._bank if self._given_base is None else self._given_base
-        is_pair = isinstance(given, tuple | list) and len(given) == 2 and _holds_labels(given[1])
-        base = as_bank(*given) if is_pair else as_bank(given)
-        if base.dim != self._bank.dim:
-            raise ValueError(
-                f"base has width {base.dim}, but the features have width {self._bank.dim}"
-            )
-        return Moments(base.as_base(), device=self._bank.device)
+        given = self._bank if self._given_base is None else self._given_base
+        return Moments(
+            as_second_bank("base", given, self._bank).as_base(), device=self._bank.device
+        )
 
     @cached_property
-    def _tested(self) -> np.ndarray:
-        return self._source.rows_used()
+    def _tested(self) -> list[np.ndarray]:
+        """The rows under test in each bank."""
+        supports, queries = self._source.rows_used()
+        if self._banks.pool is not None:
+            return [supports, queries]
+        return [supports if supports is queries else np.union1d(supports, queries)]
 
     @cached_property
-    def _hashes(self) -> Tensor:
-        return self._bank.hash_rows(self._tested)
+    def _hashes(self) -> list[Tensor]:
+        return self._hash(self._banks)
+
+    def _hash(self, banks: Banks) -> list[Tensor]:
+        return [
+            bank.hash_rows(rows) for bank, rows in zip(banks, self._tested, strict=False) if bank
+        ]
 
     def _check(self, transform: Transform, before: Chain) -> None:
         if len(transform.fitted_rows):
-            hashes = self.apply(before).hash_rows(self._tested) if before.steps else self._hashes
-            check_not_fitted_on(transform.name, transform.fitted_rows, hashes)
+            for hashes in self._hash(self.apply(before)) if before.steps else self._hashes:
+                check_not_fitted_on(transform.name, transform.fitted_rows, hashes)

@@ -1,5 +1,6 @@
 """Figures, drawn from plain arrays. Only this module loads matplotlib."""
 
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,10 +19,10 @@ class View(NamedTuple):
     names: Sequence[str]
 
 
-def _new_figure(panels: int, width: float) -> tuple[Any, Any]:
+def _new_figure(panels: int, width: float, height: float = 4.2) -> tuple[Any, Any]:
     pyplot = optional("matplotlib.pyplot", "plotting")
     figure, axes = pyplot.subplots(
-        1, panels, figsize=(width, 4.2), layout="constrained", squeeze=False
+        1, panels, figsize=(width, height), layout="constrained", squeeze=False
     )
     for each in axes[0]:
         each.spines[["top", "right"]].set_visible(False)
@@ -40,21 +41,15 @@ def _finish(figure: Any, path: Path | None) -> Any:
     return figure
 
 
-def plot_curves(
-    curves: Mapping[str, Any], title: str, quantity: str, path: Path | None, axes: Any
-) -> Any:
-    """Draw each curve's `accuracy` against its `shots`, in a band of its `ci95`."""
+def plot_curves(curves: Mapping[str, Any], quantity: str, path: Path | None, axes: Any) -> Any:
+    """Draw each curve's accuracy by shot, in its interval's band. They share a protocol."""
     if axes is None:
         _, (axes,) = _new_figure(1, 7.5)
     lines = []
     ranked = sorted(curves.items(), key=lambda item: -item[1].average)
     for place, (name, curve) in enumerate(ranked):
         order = np.argsort(curve.shots)
-        shots, middle, half = (
-            np.array(curve.shots)[order],
-            100 * curve.accuracy[order],
-            100 * curve.ci95[order],
-        )
+        shots, (middle, half) = np.array(curve.shots)[order], 100 * curve.columns[:, order]
         (line,) = axes.plot(shots, middle, marker="osD^v<>"[place % 7], markersize=4, label=name)
         if len(shots) > 1:
             axes.fill_between(
@@ -64,12 +59,39 @@ def plot_curves(
             axes.errorbar(shots, middle, half, color=line.get_color(), capsize=4)
         lines.append(line)
     if len(shots) <= 12:
-        axes.set_xticks(shots)
-    axes.set(xlabel="shots (labelled rows a class)", ylabel=f"{quantity}, with 95% interval")
+        axes.set_xticks(shots, np.array(curve.protocol.shot_names())[order])
+    axes.set(xlabel="shots (labelled rows a class)", ylabel=quantity)
+    title = f"{textwrap.fill(curve.protocol.describe(), 80)}\nbands: {curve.interval_name}"
     axes.set_title(title, fontsize="medium", loc="left")
     axes.grid(alpha=0.3)
     if len(curves) > 1:
         _legend(axes, lines, [name for name, _ in ranked])
+    return _finish(axes.figure, path)
+
+
+def plot_confusion(
+    counts: np.ndarray, names: Sequence[str], title: str, path: Path | None, axes: Any
+) -> Any:
+    """Draw each row of `counts` as shares, on a square-root scale that shows rare mistakes."""
+    count = len(names)
+    if axes is None:
+        side = float(np.clip(3 + count / 6, 5.5, 14))
+        _, (axes,) = _new_figure(1, side + 1, side)
+    shares = 100 * counts / np.maximum(counts.sum(1, keepdims=True), 1)
+    scale = optional("matplotlib.colors", "plotting").PowerNorm(0.5, 0, 100)
+    image = axes.imshow(shares, cmap="Blues", norm=scale)
+    axes.figure.colorbar(image, ax=axes, shrink=0.7, label="share of the true class's queries (%)")
+    ticks = range(0, count, -(-count // 80))
+    labels = [names[c] if len(names[c]) <= 24 else f"{names[c][:23]}…" for c in ticks]
+    style = {"parse_math": False, "fontsize": "small" if count <= 30 else "x-small"}
+    axes.set_xticks(ticks, labels, rotation=90 * (max(map(len, labels)) > 2), **style)
+    axes.set_yticks(ticks, labels, **style)
+    for row, column in np.argwhere(shares >= 0.5) if count <= 20 else ():
+        colour = "white" if shares[row, column] > 35 else "black"
+        text = f"{shares[row, column]:.0f}"
+        axes.text(column, row, text, color=colour, ha="center", va="center", fontsize="x-small")
+    axes.set(xlabel="predicted class", ylabel="true class")
+    axes.set_title(textwrap.fill(title, 64), fontsize="medium", loc="left")
     return _finish(axes.figure, path)
 
 

@@ -1,12 +1,19 @@
-"""Sharing episodes and class statistics among the processes of torch.distributed."""
+"""Sharing work among the processes of torch.distributed."""
 
-from collections.abc import Iterator
+import atexit
+import os
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fastproto.checks import checked_device
+
+T = TypeVar("T")
 _spreading = ContextVar("spreading", default=False)
 
 
@@ -45,3 +52,44 @@ def sum_over_ranks(*tensors: Tensor) -> None:
         carried = tensor.cuda() if dist.get_backend() == "nccl" else tensor
         dist.all_reduce(carried)
         tensor.copy_(carried)
+
+
+def choose_device(asked: str | torch.device | None) -> torch.device:
+    """Return the device asked for, or else a GPU. Under torchrun, "cuda" is the rank's own."""
+    if asked is None:
+        asked = "cuda" if torch.cuda.is_available() else "cpu"
+    if str(asked) == "cuda" and "LOCAL_RANK" in os.environ:
+        asked = f"cuda:{os.environ['LOCAL_RANK']}"
+    return checked_device(asked)
+
+
+def join_torchrun(device: torch.device) -> None:
+    """Join the other processes that torchrun started, if it did, until this one exits."""
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1 or dist.is_initialized():
+        return
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    atexit.register(_leave)
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def on_first_rank(job: Callable[[], T]) -> T:
+    """Run `job` on rank 0, and return its result or raise its error on every rank."""
+    rank, size = rank_and_world_size()
+    if size == 1:
+        return job()
+    outcome: list[Any] = [None, None]
+    if rank == 0:
+        try:
+            outcome[0] = job()
+        except (ValueError, TypeError, OSError) as error:
+            outcome[1] = error
+    dist.broadcast_object_list(outcome)
+    if outcome[1] is not None:
+        raise outcome[1]
+    return outcome[0]

@@ -66,11 +66,20 @@ class Tabular(Printable):
 
     def to_csv(self, path: Path) -> None:
         """Write the same table as CSV, atomically. No cell can run as a spreadsheet's formula."""
-        records, text = self._records(), io.StringIO()
-        rows = [[*records[0]], *([*record.values()] for record in records)]
-        csv.writer(text).writerows([_inert(cell) for cell in row] for row in rows)
-        with atomic_write(path) as file:
-            file.write(text.getvalue().encode())
+        write_csv(path, self._records())
+
+
+def write_csv(path: Path, records: list[dict[str, Any]]) -> None:
+    with atomic_write(path) as file:
+        file.write(as_csv(records, "\r\n").encode())
+
+
+def as_csv(records: list[dict[str, Any]], line_end: str) -> str:
+    text, rows = io.StringIO(), [[*records[0]], *([*record.values()] for record in records)]
+    csv.writer(text, lineterminator=line_end).writerows(
+        [_inert(cell) for cell in row] for row in rows
+    )
+    return text.getvalue()
 
 
 def _inert(cell: Any) -> Any:

@@ -8,8 +8,11 @@ from torch import Tensor
 
 from fastproto.checks import shot_counts, whole_number
 from fastproto.classes import ClassIndex
-from fastproto.episodes import CPU, SampledEpisodes, random_key
-from fastproto.protocol import check_class_sizes, choose_ways
+from fastproto.episodes.population import Population
+from fastproto.episodes.protocol import choose_ways
+from fastproto.episodes.sampled import SampledEpisodes, random_key
+from fastproto.episodes.sizes import check_room
+from fastproto.episodes.source import CPU
 from fastproto.ranks import rank_and_world_size
 
 
@@ -45,14 +48,19 @@ class EpisodeSampler(torch.utils.data.Sampler[list[int]]):
         self.queries = whole_number("queries", queries)
         self.episodes = whole_number("episodes", episodes)
         self.seed, self.epoch = whole_number("seed", seed, 0), 0
-        check_class_sizes(index, max(self.shots), self.queries)
+        check_room(index, max(self.shots), self.queries)
         own_rank, own_size = rank_and_world_size()
         self.rank = whole_number("rank", own_rank if rank is None else rank, 0)
         self.world_size = whole_number("world_size", own_size if world_size is None else world_size)
         if self.rank >= self.world_size:
             raise ValueError(f"rank={self.rank} must be below world_size={self.world_size}")
         self._source = SampledEpisodes(
-            self.episodes, self.ways, max(self.shots), self.queries, index, random_key(self.seed)
+            self.episodes,
+            self.ways,
+            max(self.shots),
+            self.queries,
+            Population.of_classes(index),
+            random_key(self.seed),
         )
 
     def __len__(self) -> int:

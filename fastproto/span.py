@@ -15,7 +15,7 @@ from fastproto.kernels import backend_for
 
 
 class EpisodeRows(NamedTuple):
-    """Rows [episodes, count, D] of a table, class after class, gathered only as they are used."""
+    """Rows [episodes, count, D] of a table, gathered only as they are used."""
 
     table: Tensor
     numbers: Tensor  # [episodes, count], contiguous
@@ -39,6 +39,17 @@ class EpisodeRows(NamedTuple):
     def project(self, directions: Tensor) -> Tensor:
         """Return the products [episodes, count, c] with `directions` [episodes, c, D]."""
         return backend_for(self.table.device).project(self.table, self.numbers, directions)
+
+
+class Supports(NamedTuple):
+    rows: EpisodeRows
+    labels: Tensor  # [episodes, count], contiguous int64; every episode has each of 0..ways - 1
+    ways: int
+
+    def targets(self) -> Tensor:
+        """Return the labels one-hot, as float64 [episodes, ways, count]."""
+        ways = torch.arange(self.ways, device=self.labels.device)[:, None]
+        return (self.labels[:, None] == ways).double()
 
 
 class Span:

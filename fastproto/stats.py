@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastproto.bank import FeatureBank, as_bank
+from fastproto.bank import FeatureBank
 from fastproto.checks import checked_device, require_memory
+from fastproto.inputs import as_bank
 from fastproto.kernels import backend_for
 from fastproto.kernels.linalg import algebra_for, float64_home, without_autocast
 from fastproto.progress import report_progress
@@ -52,8 +53,7 @@ def class_stats(
     """
     bank = as_bank(features, labels).select(split)
     moments = Moments(bank, device=None if device is None else checked_device(device))
-    names = bank.classes
-    order = np.arange(len(names)) if names.dtype == object else names.argsort(kind="stable")
+    names, order = bank.classes, bank.index.sorted_order()
     means = moments.means[torch.from_numpy(order)]
     covariances = moments.between, moments.within, moments.total
     return ClassStats(names[order], bank.counts[order], means, *covariances, moments.algebra.name)

@@ -61,7 +61,9 @@ def launch_episodes(backend):
         sizes = torch.zeros(ways, dtype=torch.int64)
         classes = ClassTensors(sizes if dim % 2 else None, sizes, sizes)
         backend.sample_episodes(classes, 2**62, 0, support, query)
-        backend.score_episodes(Table(torch.zeros(9, dim, dtype=dtype), 1.0), support, query, shots)
+        table = Table(torch.zeros(9, dim, dtype=dtype), 1.0)
+        for guesses in [None, query.int()][: 1 + (dtype == torch.float32)]:
+            backend.score_episodes(table, table, support, query, shots, guesses)
 
 
 def launch_losses(backend):
@@ -88,7 +90,9 @@ def launch_heads(backend):
     for ways, dim, scale in [(5, 27, 0.0), (20, 101, 2.0)]:
         features, weights = torch.zeros(2, ways * 5, dim), torch.zeros(2, ways, dim + 1)
         order = torch.zeros(3, ways * 5, dtype=torch.int32)
-        backend.train_heads(features, weights, order, Descent(0.01, 0.9, 0.9, 1e-3, scale))
+        backend.train_heads(
+            features, order.long(), weights, order, Descent(0.01, 0.9, 0.9, 1e-3, scale)
+        )
 
 
 JITFunction.run = compile_instead_of_launching

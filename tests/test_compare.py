@@ -101,7 +101,9 @@ def test_statistics_are_computed_once(monkeypatch):
 
 def test_marks_follow_the_paired_interval():
     methods = ["est(dim=1)", "none", "pca(dim=24)", "l2", "pca(dim=23)"]
-    table = fp.compare(BANK, base=BASE, methods=methods, shots=[1, 5], episodes=60)
+    table = fp.compare(
+        BANK, base=BASE, methods=methods, shots=[1, 5], episodes=60, interval="episodes"
+    )
     for place, k in enumerate(table.shots):
         best = max(table, key=lambda name: table[name].accuracy[place])
         gaps = {

@@ -137,7 +137,7 @@ def test_bad_replays():
     support, query = first.indices.support, first.indices.query
     rows, labels = BANK.flatten(0, 1), np.arange(8).repeat(30)
     for features, asked, message in [
-        ((BANK[:7],), {}, "row index 239 is out of range"),
+        ((BANK[:7],), {}, "row index 210 is out of range"),
         ((BANK,), {"replay": fp.Episodes(support - 240, query)}, "out of range"),
         ((BANK,), {"replay": fp.Episodes(support, query + 240)}, "out of range"),
         ((BANK,), {"replay": fp.Episodes(support, query[:, ::-1])}, "labels do not match"),

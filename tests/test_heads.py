@@ -13,7 +13,7 @@ from torch.nn.utils.parametrizations import weight_norm
 import fastproto as fp
 from fastproto.heads.base import Draws
 from fastproto.heads.baseline import batch_order, initial_weights
-from fastproto.span import EpisodeRows
+from fastproto.span import EpisodeRows, Supports
 
 PER_EPISODE = ["baseline", "baseline++", "ridge", "logistic", "episode-est", "episode-lda+l2"]
 
@@ -50,11 +50,12 @@ def test_sgd_heads_take_the_steps_of_torch_sgd(device, head, dim):
     rows[0, 0, 1] = rows[0, 0, 0]
     parts = rows[:, :, :3].flatten(1, 2), rows[:, :, 3:].flatten(1, 2)
     support, query = (EpisodeRows.holding(part.to(device)) for part in parts)
-    draws = Draws(5, 0)
-    logits = head.logits(support, query, 3, draws).cpu()
+    draws = Draws(5, torch.arange(2, device=device))
+    labels = torch.tensor([[0, 0, 0, 1, 1, 1, 2, 2, 2], [0, 1, 1, 1, 1, 1, 1, 2, 2]])
+    logits = head.logits(Supports(support, labels.to(device), 3), query, draws).cpu()
     order, starts = batch_order(draws, 8, support).cpu(), initial_weights(draws, query, 3).cpu()
     for e in range(2):
-        given = parts[0][e].double(), torch.arange(9) // 3, parts[1][e].double()
+        given = parts[0][e].double(), labels[e], parts[1][e].double()
         assert_allclose(
             logits[e], train_literally("+" in head.kind, *given, order, starts[e]), atol=1e-5
         )
@@ -62,11 +63,11 @@ def test_sgd_heads_take_the_steps_of_torch_sgd(device, head, dim):
 
 def test_heads_start_as_nn_linear_does():
     query = EpisodeRows.holding(torch.zeros(500, 1, 25))
-    weights = initial_weights(Draws(0, 0), query, 4)
+    weights = initial_weights(Draws(0, torch.arange(500)), query, 4)
     assert 0.199 < weights.abs().max() < 0.2
     assert abs(weights.mean()) < 2e-3
     assert weights.var() == pytest.approx(0.04 / 3, rel=0.02)
-    assert torch.equal(initial_weights(Draws(0, 7), query, 4)[0], weights[7])
+    assert torch.equal(initial_weights(Draws(0, torch.tensor([7])), query, 4)[0], weights[7])
 
 
 @pytest.mark.parametrize("head", ["baseline", "baseline++"])

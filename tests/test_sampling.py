@@ -8,7 +8,8 @@ from scipy.stats import chisquare
 
 import fastproto as fp
 from fastproto.classes import ClassIndex
-from fastproto.episodes import SampledEpisodes, random_key
+from fastproto.episodes.population import Population
+from fastproto.episodes.sampled import SampledEpisodes, random_key
 
 
 def ragged_labels(seed=0):
@@ -43,7 +44,8 @@ def test_every_back_end_deals_the_same_episodes(device, ways, shots, queries, sh
     labels = ragged_labels() if shuffled else np.sort(ragged_labels())
     groups = [np.flatnonzero(labels == label) for label in dict.fromkeys(labels)]
     key, first = random_key(3), 2**33
-    source = SampledEpisodes(0, ways, shots, queries, ClassIndex.from_labels(labels), key)
+    population = Population.of_classes(ClassIndex.from_labels(labels))
+    source = SampledEpisodes(0, ways, shots, queries, population, key)
     support, query = source.fetch(first, first + 3, device)
     expected = [literal_episode(groups, key, first + e, ways, shots, queries) for e in range(3)]
     np.testing.assert_array_equal(torch.cat([query, support], 2).cpu(), expected)

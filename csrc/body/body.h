@@ -1,11 +1,13 @@
-// The one kernel body. Each file in targets/ includes it inside a namespace of its own, after
-// defining kLanes (floats in a vector), kRegisters, load_halves and repeat_quad.
+// The one kernel body. Each file in targets/ includes it inside a namespace of
+// its own, after defining kLanes (floats in a vector), kRegisters, load_halves
+// and repeat_quad.
 
 // clang-format off
 #include "simd.h"
 #include "rows.h"
 #include "product.h"
 #include "scans.h"
+#include "episode_rows.h"
 #include "rescore.h"
 #include "score.h"
 #include "means.h"

@@ -1,4 +1,5 @@
-// Each episode's rows, gathered and multiplied by that episode's own directions.
+// Each episode's rows, gathered and multiplied by that episode's own
+// directions.
 
 template <class T>
 inline void project_as(const ProjectJob& job, WorkQueue& queue) {
@@ -10,19 +11,22 @@ inline void project_as(const ProjectJob& job, WorkQueue& queue) {
   for (int64_t episode, end; queue.take(episode, end);) {
     for (; episode < end; ++episode) {
       const Floats* directions =
-          reinterpret_cast<const Floats*>(job.directions) + episode * job.columns * stride;
-      for (int64_t first = episode * job.rows, last = first + job.rows; first < last;
-           first += group) {
+          reinterpret_cast<const Floats*>(job.directions) +
+          episode * job.columns * stride;
+      for (int64_t first = episode * job.rows, last = first + job.rows;
+           first < last; first += group) {
         const int64_t count = std::min(group, last - first);
         for (int64_t i = 0; i < 2 * group; ++i) {
-          rows[i] = job.table.row<T>(job.numbers[std::min(first + i, job.episodes * job.rows - 1)]);
+          rows[i] = job.table.row<T>(
+              job.numbers[std::min(first + i, job.episodes * job.rows - 1)]);
         }
-        product.multiply(rows, ceil_div(count, kLanes), origin.data(), directions, stride,
-                         rows + count, group);
+        product.multiply(rows, ceil_div(count, kLanes), origin.data(),
+                         directions, stride, rows + count, group);
         for (int64_t i = 0; i < count; ++i) {
           const Floats* products = product.products(i / kLanes);
           for (int64_t column = 0; column < job.columns; ++column) {
-            job.products[(first + i) * job.columns + column] = products[column][i % kLanes];
+            job.products[(first + i) * job.columns + column] =
+                products[column][i % kLanes];
           }
         }
       }
@@ -32,7 +36,8 @@ inline void project_as(const ProjectJob& job, WorkQueue& queue) {
 
 inline void project(const ProjectJob& job, int threads) {
   with_element_type(job.table.dtype, [&](auto element) {
-    share_work(job.episodes, threads,
-               [&](WorkQueue& queue) { project_as<decltype(element)>(job, queue); });
+    share_work(job.episodes, threads, [&](WorkQueue& queue) {
+      project_as<decltype(element)>(job, queue);
+    });
   });
 }

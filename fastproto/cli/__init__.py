@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import typer
 
+from fastproto.cli.classifier import fit, predict
 from fastproto.cli.common import one_line_errors
 from fastproto.cli.demo import demo
 from fastproto.cli.features import compare, diagnose, evaluate
@@ -17,6 +18,16 @@ def main() -> None:
     """Few-shot evaluation on fused C++ and Triton kernels."""
 
 
-COMMANDS: list[Callable[..., None]] = [demo, evaluate, compare, diagnose, train, extract, reproduce]
+COMMANDS: list[Callable[..., None]] = [
+    demo,
+    evaluate,
+    compare,
+    diagnose,
+    fit,
+    predict,
+    train,
+    extract,
+    reproduce,
+]
 for command in COMMANDS:
     app.command()(one_line_errors(command))

@@ -10,14 +10,14 @@ def demo() -> None:
     from sklearn.datasets import load_digits
 
     from fastproto import compare, evaluate
-    from fastproto.training.hardware import choose_device
+    from fastproto.ranks import choose_device
 
     pixels, digits = load_digits(return_X_y=True)
     typer.echo(f"{len(pixels):,} handwritten digits, with their 8 x 8 pixels as the features\n")
     start = time.perf_counter()
-    result = evaluate(pixels, digits, device=choose_device(None))
+    result = evaluate(pixels, digits, interval="fresh", device=choose_device(None))
     elapsed = time.perf_counter() - start
-    typer.echo(f"{result}\n\nfastproto.evaluate(pixels, digits) took {elapsed * 1e3:,.0f} ms.")
+    typer.echo(f"{result}\n\nfastproto.evaluate took {elapsed * 1e3:,.0f} ms.")
 
     typer.echo("\nWhich method suits these features? Transforms are fitted on the digits 0 to 4.\n")
     novel = digits >= 5

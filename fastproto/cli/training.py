@@ -90,7 +90,7 @@ def extract(
     options = {**locals()}
     del options["run"], options["out"], options["overwrite"]
     import fastproto
-    from fastproto.training.hardware import choose_device, join_torchrun, on_first_rank
+    from fastproto.ranks import choose_device, join_torchrun, on_first_rank
 
     def check_out() -> None:
         if out.suffix != ".npz":

@@ -5,18 +5,18 @@ from typing import NamedTuple
 from torch import Tensor
 
 from fastproto.names import Named
-from fastproto.span import EpisodeRows
+from fastproto.span import EpisodeRows, Supports
 
 
 class Draws(NamedTuple):
     """Where a head takes its random numbers from, so that no episode depends on its batch."""
 
     key: int
-    first_episode: int
+    episodes: Tensor  # their numbers
 
 
 class Head(Named):
-    def logits(self, support: EpisodeRows, query: EpisodeRows, ways: int, draws: Draws) -> Tensor:
+    def logits(self, given: Supports, query: EpisodeRows, draws: Draws) -> Tensor:
         """Train on each episode's supports, and return its queries' [episodes, queries, ways]."""
         raise NotImplementedError
 

@@ -9,14 +9,14 @@ from fastproto.heads.base import Draws, Head
 from fastproto.kernels import backend_for
 from fastproto.kernels.reference import random_word
 from fastproto.kernels.reference_descent import Descent
-from fastproto.span import EpisodeRows, Span
+from fastproto.span import EpisodeRows, Span, Supports
 
 
 def initial_weights(draws: Draws, query: EpisodeRows, ways: int) -> Tensor:
     """Return nn.Linear's initial weights, with the bias last: [episodes, ways, D + 1]."""
-    episodes, size, device = len(query.numbers), ways * (query.dim + 1), query.table.device
-    numbers = torch.arange(episodes, device=device)[:, None] + draws.first_episode
-    words = random_word(random_word(draws.key, numbers), torch.arange(-(-size // 4), device=device))
+    size = ways * (query.dim + 1)
+    counters = torch.arange(-(-size // 4), device=query.table.device)
+    words = random_word(random_word(draws.key, draws.episodes[:, None]), counters)
     uniform = words.view(torch.int16)[:, :size].double().add_(0.5)
     return uniform.mul_(2**-15 / query.dim**0.5).unflatten(1, (ways, -1))
 
@@ -33,12 +33,12 @@ class _TrainedBySGD(Head):
         self.epochs = whole_number("epochs", epochs)
 
     def _train(
-        self, support: EpisodeRows, draws: Draws, features: Tensor, weights: Tensor, scale: float
+        self, given: Supports, draws: Draws, features: Tensor, weights: Tensor, scale: float
     ) -> Tensor:
         descent = Descent(rate=0.01, momentum=0.9, dampening=0.9, decay=1e-3, cosine_scale=scale)
-        order, trained = batch_order(draws, self.epochs, support), weights.float().contiguous()
+        order, trained = batch_order(draws, self.epochs, given.rows), weights.float().contiguous()
         backend_for(order.device).train_heads(
-            features.float().contiguous(), trained, order, descent
+            features.float().contiguous(), given.labels, trained, order, descent
         )
         return trained.double()
 
@@ -52,12 +52,12 @@ class Baseline(_TrainedBySGD):
 
     kind = "baseline"
 
-    def logits(self, support: EpisodeRows, query: EpisodeRows, ways: int, draws: Draws) -> Tensor:
-        span, start = Span(support, centred=False), initial_weights(draws, query, ways)
+    def logits(self, given: Supports, query: EpisodeRows, draws: Draws) -> Tensor:
+        span, start = Span(given.rows, centred=False), initial_weights(draws, query, given.ways)
         inside = span.lower(start[..., :-1])
         features = pad(pad(span.coordinates, (0, 1), value=1), (0, 1))  # the bias, then the rest
         weights = pad(torch.cat([inside, start[..., -1:]], 2), (0, 2), value=1)
-        trained, bias, kept, _ = self._train(support, draws, features, weights, 0.0).tensor_split(
+        trained, bias, kept, _ = self._train(given, draws, features, weights, 0.0).tensor_split(
             [-3, -2, -1], 2
         )
         directions = span.lift(trained - kept * inside) + kept * start[..., :-1]
@@ -69,14 +69,17 @@ class BaselinePlusPlus(_TrainedBySGD):
 
     kind = "baseline++"
 
-    def logits(self, support: EpisodeRows, query: EpisodeRows, ways: int, draws: Draws) -> Tensor:
-        span, start = Span(support, centred=False), initial_weights(draws, query, ways)[..., :-1]
+    def logits(self, given: Supports, query: EpisodeRows, draws: Draws) -> Tensor:
+        span, start = (
+            Span(given.rows, centred=False),
+            initial_weights(draws, query, given.ways)[..., :-1],
+        )
         inside, length = span.lower(start), start.norm(dim=2, keepdim=True)
         rest = (length.square() - inside.square().sum(2, keepdim=True)).clamp(min=1e-20).sqrt()
         features = span.coordinates / (span.coordinates.norm(dim=2, keepdim=True) + 1e-5)
-        scale = 2.0 if ways <= 200 else 10.0
+        scale = 2.0 if given.ways <= 200 else 10.0
         weights = self._train(
-            support, draws, pad(features, (0, 1)), torch.cat([inside, rest, length], 2), scale
+            given, draws, pad(features, (0, 1)), torch.cat([inside, rest, length], 2), scale
         )
         vectors, kept = weights[..., :-1], weights[..., -2:-1] / rest
         directions = span.lift(vectors[..., :-1] - kept * inside) + kept * start

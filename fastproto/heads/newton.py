@@ -11,7 +11,7 @@ _MOST_STEPS = 200
 def minimise_cross_entropy(rows: Tensor, targets: Tensor, penalty: float, start: Tensor) -> Tensor:
     """Return the weights [episodes, ways, r + 1], bias last, of least loss + penalty |w|^2 / 2.
 
-    `rows` is [episodes, m, r], `targets` is one-hot [ways, m], and `start` has no bias.
+    `rows` is [episodes, m, r], `targets` is one-hot [episodes, ways, m]; `start` has no bias.
     """
     rows, solution = pad(rows, (0, 1), value=1), pad(start, (0, 1))
     penalties = pad(rows.new_full((start.shape[2],), penalty), (0, 1))
@@ -24,7 +24,7 @@ def minimise_cross_entropy(rows: Tensor, targets: Tensor, penalty: float, start:
             return solution
         if not unfinished.all():
             weights, active = weights[unfinished], active[unfinished]
-            problem = _Problem(problem.rows[unfinished], targets, penalties)
+            problem = _Problem(problem.rows[unfinished], problem.targets[unfinished], penalties)
     raise ValueError("the logistic head did not converge; lower C, or normalise the features (l2)")
 
 
@@ -36,7 +36,7 @@ class _Problem:
     def __init__(self, rows: Tensor, targets: Tensor, penalties: Tensor) -> None:
         self.rows, self.targets, self.penalties = rows, targets, penalties
         self.columns, self.others = rows.mT.contiguous(), 1 - targets
-        self.labels = targets.argmax(0).expand(len(rows), 1, -1)
+        self.labels = targets.max(1, keepdim=True).indices
 
     def margins(self, weights: Tensor) -> Tensor:
         """Return the logits [episodes, ways, m] less each row's own, which keeps tiny losses."""

@@ -6,21 +6,20 @@ from torch import Tensor
 from fastproto.checks import real_number
 from fastproto.heads.base import Draws, Head
 from fastproto.heads.newton import minimise_cross_entropy
-from fastproto.span import EpisodeRows, Span
+from fastproto.span import EpisodeRows, Span, Supports
 
 
 class _Probe(Head):
-    def logits(self, support: EpisodeRows, query: EpisodeRows, ways: int, draws: Draws) -> Tensor:
-        span = Span(support, centred=True)
+    def logits(self, given: Supports, query: EpisodeRows, draws: Draws) -> Tensor:
+        span = Span(given.rows, centred=True)
         centred = span.coordinates - span.coordinates.mean(1, keepdim=True)
-        identity = torch.eye(ways, dtype=centred.dtype, device=centred.device)
-        weights, bias = self._fit(centred, identity.repeat_interleave(centred.shape[1] // ways, 1))
+        weights, bias = self._fit(centred, given.targets())
         directions = span.lift(weights)
-        at_mean = support.project(directions).mean(1, keepdim=True)
+        at_mean = given.rows.project(directions).mean(1, keepdim=True)
         return query.project(directions).sub_(at_mean).add_(bias)
 
-    def _fit(self, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor | float]:
-        """Fit centred `rows` [episodes, m, r] to one-hot `targets` [ways, m].
+    def _fit(self, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Fit centred `rows` [episodes, m, r] to one-hot `targets` [episodes, ways, m].
 
         Return weights [episodes, ways, r], and the logits [episodes, 1, ways] at the rows' mean.
         """
@@ -42,9 +41,11 @@ class Ridge(_Probe):
     def __init__(self, alpha: float = 1.0) -> None:
         self.alpha = real_number("alpha", alpha)
 
-    def _fit(self, rows: Tensor, targets: Tensor) -> tuple[Tensor, float]:
-        # The classes are balanced, so they share one intercept, which decides nothing.
-        return _least_squares(rows, 2 * targets, self.alpha), 0.0
+    def _fit(self, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        # A shift that all classes share decides nothing, and would swamp tiny products.
+        counts = targets.sum(2)[:, None]
+        intercepts = 2 * (counts - counts.amax(2, keepdim=True)) / rows.shape[1]
+        return _least_squares(rows, 2 * targets, self.alpha), intercepts
 
 
 class Logistic(_Probe):
@@ -56,8 +57,9 @@ class Logistic(_Probe):
         self.C = real_number("C", C)
 
     def _fit(self, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        ways = targets.shape[1]
         # For two classes scikit-learn fits one vector, which is a softmax at twice the penalty.
-        penalty = (2 if len(targets) == 2 else 1) / self.C
-        start = _least_squares(rows, targets, len(targets) * penalty) * len(targets)
+        penalty = (2 if ways == 2 else 1) / self.C
+        start = _least_squares(rows, targets, ways * penalty) * ways
         solution = minimise_cross_entropy(rows, targets, penalty, start)
         return solution[..., :-1], solution[..., -1:].mT

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
-from fastproto.io.layouts import BankArrays, Choices, Path, names_ids, names_labels
+from fastproto.io.layouts import BankArrays, Choices, Path, find_name, names_ids, names_labels
 from fastproto.io.limits import require_room
 from fastproto.io.tables import from_table, label_by_name, label_by_values
 
@@ -36,13 +36,17 @@ class _Shape(NamedTuple):
 def read_delimited(path: Path, choices: Choices) -> BankArrays:
     require_room(2 * os.path.getsize(path))
     shape = _find_shape(path)
+    choices = choices.for_table(shape.names)
     label = None if choices.has_own_labels else label_by_name(shape.names, choices)
     columns = dict(zip(shape.names, zip(*shape.sample, strict=True), strict=True))
     lists = [name for name, cells in columns.items() if _mostly(_LIST, cells)]
     # An id may turn to letters further down, so it stays text, unless the caller may want it.
     ids = [name for name in columns if names_ids(name) and "".join(columns[name]).isdecimal()]
+    texts = label, choices.group_column and find_name(choices.group_column, shape.names)
     free = [
-        name for name in columns if name != label and (choices.feature_columns or name not in ids)
+        name
+        for name in columns
+        if name not in texts and (choices.feature_columns or name not in ids)
     ]
     numbers = [
         name

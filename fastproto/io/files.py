@@ -73,6 +73,8 @@ def read_bank(path: Path, choices: Choices) -> BankArrays:
         arrays = from_object(_read_object(path), choices)
         if not isinstance(arrays.features, np.memmap) and 0 in _strides(arrays.features):
             require_room(arrays.features.nbytes)  # a few bytes can declare any size by repeating
+        if choices.group_column and arrays.groups is None:
+            raise ValueError(f"it has no array called {choices.group_column!r} to take groups from")
         return arrays
 
 

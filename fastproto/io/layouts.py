@@ -4,13 +4,14 @@ import functools
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from fastproto.checks import first_few
 
 Path = str | os.PathLike[str]
+SAVED_GROUPS = "row_groups"  # the array in which a saved bank keeps them
 
 _FEATURE_NAME = re.compile(r"(all_)?(feat(ure)?|emb(ed|edding)?|vector)s?|x")
 _LABEL_NAME = re.compile(r"(all_)?(labels?|class|targets?|category)(_?(name|text))?|y")
@@ -26,6 +27,8 @@ class BankArrays(NamedTuple):
     class_names: np.ndarray | None = None  # [C], which the labels index
     split: np.ndarray | None = None  # [C], likewise
     note: str | None = None  # on what the reader chose
+    groups: Any = None  # [n]
+    columns: list[str] | None = None  # [D], for a table with a column a feature
 
 
 class Choices(NamedTuple):
@@ -35,6 +38,25 @@ class Choices(NamedTuple):
     feature_columns: Sequence[str] | None = None
     decimal: str | None = None
     has_own_labels: bool = False
+    group_column: str | None = None
+    known_columns: Sequence[str] | None = None  # the features, if a table has them all
+
+    @classmethod
+    def checked(
+        cls,
+        label_column: str | None,
+        feature_columns: str | Sequence[str] | None,
+        decimal: str | None,
+    ) -> Self:
+        if decimal not in (None, ".", ","):
+            raise ValueError(f"decimal must be '.' or ',', not {decimal!r}")
+        columns = [feature_columns] if isinstance(feature_columns, str) else feature_columns
+        return cls(label_column, columns, decimal)
+
+    def for_table(self, names: Sequence[str]) -> Self:
+        if self.feature_columns or not self.known_columns or set(self.known_columns) - set(names):
+            return self
+        return self._replace(feature_columns=self.known_columns)
 
 
 @functools.lru_cache(maxsize=2**14)
@@ -65,22 +87,19 @@ def find_name(wanted: str, names: Sequence[str]) -> str:
 
 
 def only_label(candidates: Sequence[str]) -> str:
-    if len(candidates) != 1:
-        found = f"could be any of {listed(candidates)}" if candidates else "were not found"
-        raise ValueError(
-            f"the labels {found}; name their column with label_column= (--label-column)"
-        )
-    return candidates[0]
+    return _only("labels", candidates, "their column with label_column= (--label-column)")
 
 
 def only_features(candidates: Sequence[str]) -> str:
     best = [name for name in candidates if names_features(name)] or candidates
-    if len(best) != 1:
-        found = f"could be any of {listed(best)}" if best else "were not found"
-        raise ValueError(
-            f"the features {found}; name them with feature_columns= (--feature-columns)"
-        )
-    return best[0]
+    return _only("features", best, "them with feature_columns= (--feature-columns)")
+
+
+def _only(what: str, candidates: Sequence[str], advice: str) -> str:
+    if len(candidates) != 1:
+        found = f"could be any of {listed(candidates)}" if candidates else "were not found"
+        raise ValueError(f"the {what} {found}; name {advice}")
+    return candidates[0]
 
 
 def listed(names: Iterable[str]) -> str:
@@ -116,7 +135,9 @@ def _axes(value: Any) -> int:
 
 
 def _from_named(arrays: Mapping[str, Any], axes: Mapping[str, int], choices: Choices) -> BankArrays:
-    names = list(arrays)
+    grouped = find_name(choices.group_column, [*arrays]) if choices.group_column else SAVED_GROUPS
+    groups = arrays[grouped][:] if grouped in arrays else None
+    names = [name for name in arrays if name != grouped]
     asked = [find_name(name, names) for name in choices.feature_columns or ()]
     chosen = only_features(asked or [n for n in names if axes[n] > 1 and not names_labels(n)])
     features, labels, label = arrays[chosen], None, None
@@ -134,6 +155,7 @@ def _from_named(arrays: Mapping[str, Any], axes: Mapping[str, int], choices: Cho
         if not 0 < count <= len(features):
             raise ValueError(f"'count' is {count}, but 'all_feats' has {len(features)} rows")
         features, labels = features[:count], labels[:count]
+        groups = None if groups is None else groups[:count]
 
     positions = np.arange(len(features)) if axes[chosen] == 3 else np.asarray(labels)
     by_class = {
@@ -156,4 +178,6 @@ def _from_named(arrays: Mapping[str, Any], axes: Mapping[str, int], choices: Cho
         if is_usual
         else f"features from {chosen!r}" + (f", labels from {label!r}" if label else "")
     )
-    return BankArrays(features, labels, by_class.get("class_names"), by_class.get("split"), note)
+    return BankArrays(
+        features, labels, by_class.get("class_names"), by_class.get("split"), note, groups
+    )

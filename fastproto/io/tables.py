@@ -35,7 +35,8 @@ def read_parquet(path: Path, choices: Choices) -> BankArrays:
         table = file.read()
     stored = (table.schema.pandas_metadata or {}).get("index_columns", [])
     index = [name for name in stored if isinstance(name, str) and _is_number(table[name].type)]
-    unwanted = [name for name in index if name != choices.label_column and not names_labels(name)]
+    wanted = choices.label_column, choices.group_column
+    unwanted = [name for name in index if name not in wanted and not names_labels(name)]
     return from_table(table.drop_columns(unwanted), choices, table.column)
 
 
@@ -43,7 +44,8 @@ def label_by_name(names: list[str], choices: Choices) -> str | None:
     """Return the label column if the caller or the header settles it."""
     if choices.label_column is not None:
         return find_name(choices.label_column, names)
-    named = [name for name in names if names_labels(name)]
+    grouped = (choices.group_column or "").casefold()
+    named = [name for name in names if names_labels(name) and name.casefold() != grouped]
     # Beside a "label", a "y" is more likely a coordinate.
     named = [name for name in named if plain_name(name) != "y"] or named
     return only_label(named) if named else None
@@ -53,11 +55,16 @@ def from_table(
     table: pa.Table, choices: Choices, as_written: Callable[[str], pa.ChunkedArray]
 ) -> BankArrays:
     """`as_written` returns a column without reading its text as numbers."""
-    names = table.column_names
+    names, choices = table.column_names, choices.for_table(table.column_names)
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise ValueError(f"more than one column is called {listed(repeated)}")
     if len(table) == 0:
         raise ValueError("it has no rows")
+    groups, grouped = None, choices.group_column and find_name(choices.group_column, names)
+    if grouped:
+        of_rows, group_names = _encode(grouped, as_written(grouped))
+        groups, table = group_names[of_rows], table.drop_columns(grouped)
+        names = table.column_names
     family = set(_family(names))
     filled = (name for name in names if name in family or table[name].null_count < len(table))
     columns = {name: table[name] for name in filled}
@@ -83,10 +90,12 @@ def from_table(
     parts = [
         f"features from {source}",
         label is not None and f"labels from {label!r}",
+        grouped and f"groups from {grouped!r}",
         unused and f"not used: {listed(unused)}",
     ]
     note = "; ".join(str(part) for part in parts if part)
-    return BankArrays(_matrix(table.select(chosen)), codes, classes, split, note)
+    matrix, named = _matrix(table.select(chosen)), chosen if len(chosen) > 1 else None
+    return BankArrays(matrix, codes, classes, split, note, groups, named)
 
 
 def _matching(pattern: str, names: list[str]) -> list[str]:

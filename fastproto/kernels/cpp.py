@@ -1,5 +1,7 @@
 """Calls into the C++ kernels of csrc/."""
 
+from typing import NamedTuple
+
 import torch  # before the extension, which then shares torch's OpenMP runtime
 from torch import Tensor
 
@@ -27,33 +29,32 @@ class CppBackend(LossKernels):
         return torch.get_num_threads() * max(1, min(2**32 // multiply_adds, 2**17 // rows))
 
     def sample_episodes(
-        self, classes: ClassTensors, key: int, first: int, support: Tensor, query: Tensor
+        self,
+        classes: ClassTensors,
+        key: int,
+        first: int,
+        support: Tensor,
+        query: Tensor,
+        stream: int = 0,
     ) -> None:
-        episodes, ways, shots = support.shape
-        _native.sample_episodes(
-            _address(classes.members),
-            classes.starts.data_ptr(),
-            classes.sizes.data_ptr(),
-            len(classes.sizes),
-            key,
-            first,
-            episodes,
-            ways,
-            shots,
-            query.shape[2],
-            support.data_ptr(),
-            query.data_ptr(),
-            torch.get_num_threads(),
-        )
+        job = _sample_job(classes, key, first, support, query)
+        _native.sample_episodes(job, stream, torch.get_num_threads())
 
     def score_episodes(
-        self, table: Table, support: Tensor, query: Tensor, shots: tuple[int, ...]
+        self,
+        table: Table,
+        pool: Table,
+        support: Tensor,
+        query: Tensor,
+        shots: tuple[int, ...],
+        guesses: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         episodes, ways, queries = query.shape
         correct = query.new_empty((len(shots), episodes), dtype=torch.int32)
         loss = torch.empty_like(correct, dtype=torch.float64)
         self._kernels.score_episodes(
             _describe(table.rows),
+            _describe(pool.rows),
             support.data_ptr(),
             query.data_ptr(),
             episodes,
@@ -62,6 +63,7 @@ class CppBackend(LossKernels):
             shots,
             correct.data_ptr(),
             loss.data_ptr(),
+            _address(guesses),
             torch.get_num_threads(),
         )
         return correct, loss
@@ -90,9 +92,9 @@ class CppBackend(LossKernels):
         return products
 
     def train_heads(
-        self, features: Tensor, weights: Tensor, order: Tensor, descent: Descent
+        self, features: Tensor, labels: Tensor, weights: Tensor, order: Tensor, descent: Descent
     ) -> None:
-        addresses = features.data_ptr(), weights.data_ptr(), order.data_ptr()
+        addresses = features.data_ptr(), weights.data_ptr(), order.data_ptr(), labels.data_ptr()
         sizes = (*features.shape, weights.shape[1], len(order))
         self._kernels.train_heads(*addresses, sizes, descent, torch.get_num_threads())
 
@@ -113,6 +115,55 @@ class CppBackend(LossKernels):
         support, query, learned = map(_address, gradients)
         threads = torch.get_num_threads()
         self._kernels.backward(flat, temperature, grad.data_ptr(), support, query, learned, threads)
+
+
+class GroupTensors(NamedTuple):
+    """The fields of `Groups` in csrc/sampler.h. All are contiguous int64 on the CPU."""
+
+    pool: ClassTensors
+    of_supports: Tensor
+    of_queries: Tensor
+    first_cells: Tensor
+    cells: Tensor
+    by_cell: Tensor
+
+
+def sample_apart(
+    classes: ClassTensors,
+    groups: GroupTensors,
+    key: int,
+    first: int,
+    support: Tensor,
+    query: Tensor,
+    attempts: int,
+) -> int | None:
+    """Fill `support` and `query` so that they share no group, or return a class that prevents it.
+
+    Each choice of a group depends on those before it, so the CPU deals these for every device.
+    """
+    pool, of_supports, of_queries, first_cells, cells, by_cell = groups
+    described = _native.Groups(
+        _classes(pool), of_supports.data_ptr(), of_queries.data_ptr(), first_cells.data_ptr(),
+        cells.data_ptr(), by_cell.data_ptr(), len(first_cells) - 1,
+    )  # fmt: skip
+    job = _sample_job(classes, key, first, support, query)
+    stuck = _native.sample_apart(job, described, attempts, torch.get_num_threads())
+    return None if stuck < 0 else stuck
+
+
+def _classes(classes: ClassTensors) -> _native.Classes:
+    members, starts, sizes = classes
+    return _native.Classes(_address(members), starts.data_ptr(), sizes.data_ptr(), len(sizes))
+
+
+def _sample_job(
+    classes: ClassTensors, key: int, first: int, support: Tensor, query: Tensor
+) -> _native.SampleJob:
+    episodes, ways, shots = support.shape
+    sizes = episodes, ways, shots, query.shape[2]
+    return _native.SampleJob(
+        _classes(classes), key, first, *sizes, support.data_ptr(), query.data_ptr()
+    )
 
 
 def _address(tensor: Tensor | None) -> int:

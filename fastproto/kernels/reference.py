@@ -43,16 +43,25 @@ class Backend:
         return max(1, 2**24 // (ways * ((shots[-1] + queries) * dim + ways * queries)))
 
     def sample_episodes(
-        self, classes: ClassTensors, key: int, first: int, support: Tensor, query: Tensor
+        self,
+        classes: ClassTensors,
+        key: int,
+        first: int,
+        support: Tensor,
+        query: Tensor,
+        stream: int = 0,
     ) -> None:
         """Fill `support` [episodes, ways, shots] and `query` [episodes, ways, queries] with rows.
 
         Episode e depends on `key` and `first + e` alone. Its word 0 shuffles the classes, and its
         word 1 + w the rows of way w. Queries are drawn first, so more shots only add supports.
+        Another `stream` picks the same classes, and shuffles their rows with the next `ways` words.
         """
         episodes, ways, queries = query.shape
         numbers = torch.arange(first, first + episodes, device=query.device)[:, None]
-        keys = random_word(random_word(key, numbers), torch.arange(ways + 1, device=query.device))
+        words = torch.arange(ways + 1, device=query.device)
+        words[1:] += stream * ways
+        keys = random_word(random_word(key, numbers), words)
         chosen = _shuffle(keys[:, :1], len(classes.sizes), ways)
         picks = _shuffle(keys[:, 1:, None], classes.sizes[chosen, None], queries + support.shape[2])
         rows = classes.starts[chosen, None] + picks
@@ -87,38 +96,56 @@ class Backend:
         return torch.cat([table[some].to(dtype) @ given.to(dtype).mT for some, given in parts])
 
     def train_heads(
-        self, features: Tensor, weights: Tensor, order: Tensor, descent: Descent
+        self, features: Tensor, labels: Tensor, weights: Tensor, order: Tensor, descent: Descent
     ) -> None:
-        reference_descent.train_heads(features, weights, order, descent)
+        reference_descent.train_heads(features, labels, weights, order, descent)
 
     def score_episodes(
-        self, table: Table, support: Tensor, query: Tensor, shots: tuple[int, ...]
+        self,
+        table: Table,
+        pool: Table,
+        support: Tensor,
+        query: Tensor,
+        shots: tuple[int, ...],
+        guesses: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Return the correct queries and the summed loss, each [shots, episodes].
 
-        `shots` ascends to the last size of `support`. Indices are contiguous int64, in range.
+        `support` numbers rows of `table`, and `query` rows of `pool`, which has the same type and
+        width. Both are contiguous int64, with -1 in an empty slot, which a way's first support is
+        not. `shots` ascends to the last size of `support`. `guesses`, int32 [episodes, ways,
+        queries, shots], receives each query's nearest way, and holds anything for an empty slot.
         """
         dtype = torch.float32 if query.device.type == "mps" else torch.float64
-        scale = 2.0 ** -math.frexp(table.peak)[1]
-        supports = table.rows[support].to(dtype) * scale
+        scale = 2.0 ** -math.frexp(max(table.peak, pool.peak))[1]
+        supports, held = table.rows[support].to(dtype) * scale, (support >= 0)[..., None]
         # Sums in float32 would lose the digits under a shared offset; a median shuns outliers.
         narrow = dtype == torch.float32
-        centre = supports.flatten(1, 2).median(1).values[:, None, None] if narrow else 0.0
-        sums = (supports - centre).cumsum(2)
-        queries = (table.rows[query].to(dtype) * scale - centre).flatten(1, 2)
+        centre = supports[:, :, 0].median(1).values[:, None, None] if narrow else 0.0
+        sums, counts = ((supports - centre) * held).cumsum(2), held.cumsum(2).mT
+        queries = (pool.rows[query].to(dtype) * scale - centre).flatten(1, 2)
         labels = torch.arange(queries.shape[1], device=query.device) // query.shape[2]
-        correct, loss = [], []
-        for k in shots:
-            # k * query against the sums keeps exact ties exact, which dividing by k would not.
-            lengths = torch.cdist(
-                k * queries, sums[:, :, k - 1], compute_mode="donot_use_mm_for_euclid_dist"
-            )
-            squares = lengths.square()
-            logits = (squares.amin(2, keepdim=True) - squares) / (k * scale) / (k * scale)
-            correct.append((lengths.argmin(2) == labels).sum(1))
+        present, correct, loss = query.flatten(1) >= 0, [], []
+        for place, k in enumerate(shots):
+            distances = _distances(queries, sums[:, :, k - 1], counts[..., k - 1].mT)
+            logits = (distances.amin(2, keepdim=True) - distances) / scale / scale
+            nearest = distances.argmin(2)
+            correct.append(((nearest == labels) & present).sum(1))
             own = logits.log_softmax(2).gather(2, labels.expand(len(logits), -1)[..., None])
-            loss.append(-own.sum((1, 2)))
+            loss.append(-own[..., 0].where(present, 0).sum(1))
+            if guesses is not None:
+                guesses[..., place] = nearest.view(query.shape)
         return torch.stack(correct), torch.stack(loss)
+
+
+def _distances(queries: Tensor, sums: Tensor, counts: Tensor) -> Tensor:
+    """Return squared distances [episodes, n, ways] to sums over `counts` [episodes, 1, ways]."""
+    distances = queries.new_zeros(())
+    for k in counts.unique().tolist():
+        # k * query against the sums keeps exact ties exact, which dividing by k would not.
+        lengths = torch.cdist(k * queries, sums, compute_mode="donot_use_mm_for_euclid_dist")
+        distances = torch.where(counts == k, lengths.square() / k**2, distances)
+    return distances
 
 
 class LossKernels(Backend):

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 
 BATCH = 4
 
@@ -18,22 +19,21 @@ class Descent(NamedTuple):
     cosine_scale: float
 
 
-def train_heads(features: Tensor, weights: Tensor, order: Tensor, descent: Descent) -> None:
+def train_heads(
+    features: Tensor, labels: Tensor, weights: Tensor, order: Tensor, descent: Descent
+) -> None:
     """Train `weights` [episodes, ways, dim + 1] in place on `features` [episodes, rows, dim].
 
-    Both are contiguous float32, and rows come class after class. Each epoch takes them BATCH at a
-    time in its `order` [epochs, rows], int32. Logits are x.w, or with weight normalisation
-    cosine_scale * g * x.w / |w|, where g is the last column, which is otherwise left alone.
+    Both are contiguous float32, and `labels` [episodes, rows] is contiguous int64. Each epoch takes
+    the rows BATCH at a time in its `order` [epochs, rows], int32. Logits are x.w, or with weight
+    normalisation cosine_scale * g * x.w / |w|, where g is the last column, otherwise left alone.
     """
     rate, momentum, dampening, decay, cosine_scale = descent
-    ways = weights.shape[1]
-    targets = torch.eye(ways, device=order.device, dtype=torch.float32)[
-        :, order // (order.shape[1] // ways)
-    ]
+    targets = one_hot(labels, weights.shape[1]).float().mT
     vectors, lengths = weights[..., :-1], weights[..., -1:]
     velocities, pushes, intake = torch.zeros_like(weights), torch.zeros_like(weights), 1.0
-    for epoch, numbers in enumerate(order):
-        batches = features[:, numbers].split(BATCH, 1), targets[:, epoch].split(BATCH, 1)
+    for numbers in order:
+        batches = features[:, numbers].split(BATCH, 1), targets[..., numbers].split(BATCH, 2)
         for rows, wanted in zip(*batches, strict=True):
             products, scales, shrink = (
                 vectors @ rows.mT,

@@ -4,9 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress, TextColumn
-
+from fastproto import progress
 from fastproto.ranks import rank_and_world_size
 
 
@@ -19,15 +17,7 @@ def say(message: str, wanted: bool) -> None:
 def progress_bar(
     title: str, total: int, wanted: bool, done: int = 0
 ) -> Iterator[Callable[[int, str], None]]:
-    """Yield a function of the count done and a remark. A log file gets no bar."""
-    console = Console(stderr=True)
-    interactive = console.is_terminal or console.is_jupyter
-    shown = wanted and interactive and rank_and_world_size()[0] == 0
-    columns = (
-        *Progress.get_default_columns(),
-        MofNCompleteColumn(),
-        TextColumn("{task.fields[remark]}"),
-    )
-    with Progress(*columns, console=console, transient=True, disable=not shown) as bar:
-        task = bar.add_task(title, total=total, completed=done, remark="")
-        yield lambda count, remark: bar.update(task, completed=count, remark=remark)
+    """Yield a function of the count done and a remark."""
+    with progress.progress_bar(title, wanted and rank_and_world_size()[0] == 0) as watcher:
+        watcher(title, done, total)
+        yield lambda count, remark: watcher(f"{title} {remark}", count, total)

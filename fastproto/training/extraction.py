@@ -12,13 +12,13 @@ from torch import Tensor, nn
 
 from fastproto.bank import FeatureBank
 from fastproto.checks import first_few, require_memory, whole_number
-from fastproto.ranks import my_runs, sum_over_ranks
+from fastproto.ranks import choose_device, my_runs, sum_over_ranks
 from fastproto.training.backbones import Size
 from fastproto.training.console import progress_bar
 from fastproto.training.datasets import Data, conventions_of, image_size, load_images
 from fastproto.training.encoder import Encoder, choose_normalization, evaluating, input_channels
 from fastproto.training.feed import ImageFeed
-from fastproto.training.hardware import autocast, choose_device, working_on
+from fastproto.training.hardware import autocast, working_on
 from fastproto.training.images import ImageSet
 from fastproto.training.runs import Run, load_run
 

@@ -1,30 +1,13 @@
-"""The device that a job runs on, and the other processes that share the job."""
+"""Precision, random state and settings of the device that a job runs on."""
 
-import atexit
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 
-from fastproto.checks import checked_device
-from fastproto.episodes import random_key
-from fastproto.ranks import rank_and_world_size
-
-T = TypeVar("T")
+from fastproto.episodes.sampled import random_key
 
 PRECISIONS = ("float32", "bfloat16")
-
-
-def choose_device(asked: str | torch.device | None) -> torch.device:
-    """Return the device asked for, or else a GPU. Under torchrun, "cuda" is the rank's own."""
-    if asked is None:
-        asked = "cuda" if torch.cuda.is_available() else "cpu"
-    if str(asked) == "cuda" and "LOCAL_RANK" in os.environ:
-        asked = f"cuda:{os.environ['LOCAL_RANK']}"
-    return checked_device(asked)
 
 
 def fastest_precision(device: torch.device) -> str:
@@ -70,35 +53,3 @@ def reseed(device: torch.device, *numbers: int) -> None:
     torch.default_generator.manual_seed(key)
     if device.type != "cpu":
         torch.get_device_module(device).manual_seed(key)
-
-
-def join_torchrun(device: torch.device) -> None:
-    """Join the other processes that torchrun started, if it did, until this one exits."""
-    if int(os.environ.get("WORLD_SIZE", "1")) == 1 or dist.is_initialized():
-        return
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    atexit.register(_leave)
-
-
-def _leave() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()
-
-
-def on_first_rank(job: Callable[[], T]) -> T:
-    """Run `job` on rank 0, and return its result or raise its error on every rank."""
-    rank, size = rank_and_world_size()
-    if size == 1:
-        return job()
-    outcome: list[Any] = [None, None]
-    if rank == 0:
-        try:
-            outcome[0] = job()
-        except (ValueError, TypeError, OSError) as error:
-            outcome[1] = error
-    dist.broadcast_object_list(outcome)
-    if outcome[1] is not None:
-        raise outcome[1]
-    return outcome[0]

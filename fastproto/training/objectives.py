@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastproto.episodes import random_key
+from fastproto.episodes.sampled import random_key
 from fastproto.functional import prototypical_loss
 from fastproto.ranks import rank_and_world_size
 from fastproto.sampler import EpisodeSampler

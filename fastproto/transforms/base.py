@@ -1,13 +1,15 @@
 """What every transform shares: fitting, chaining, saving and loading."""
 
+import copy
 import os
 from typing import Any, ClassVar, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fastproto.arrays import as_tensor
-from fastproto.bank import as_bank
+from fastproto.inputs import as_bank
 from fastproto.io.records import read_record, write_record
 from fastproto.names import Named, build_steps
 from fastproto.stats import Moments
@@ -101,26 +103,33 @@ class Transform(Named, torch.nn.Module):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the transform, atomically, in a versioned format that holds no code."""
+        write_record(path, "transform", FORMAT_VERSION, *self.to_record())
+
+    def to_record(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         settings = {
             "steps": [{"name": step.name, "backend": step.backend} for step in self.steps],
             "chain": isinstance(self, Chain),
             "backend": self.backend,
         }
         state = {name: x.float() if x.itemsize < 4 else x for name, x in self.state_dict().items()}
-        arrays = {name: tensor.cpu().numpy() for name, tensor in state.items()}
-        write_record(path, "transform", FORMAT_VERSION, settings, arrays)
+        return settings, {name: tensor.cpu().numpy() for name, tensor in state.items()}
+
+    @staticmethod
+    def from_record(settings: Any, arrays: dict[str, np.ndarray]) -> "Transform":
+        chain = Chain(*(step["name"] for step in settings["steps"]))
+        for step, stored in zip(chain.steps, settings["steps"], strict=True):
+            step.backend = stored["backend"]
+        transform = chain if settings["chain"] else chain.steps[0]
+        transform.backend = settings["backend"]
+        transform.load_state_dict({name: torch.from_numpy(x) for name, x in arrays.items()})
+        return transform
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Read a saved transform onto the CPU. `Transform.load` reads one of any kind."""
         settings, arrays = read_record(path, "transform", FORMAT_VERSION)
         try:
-            chain = Chain(*(step["name"] for step in settings["steps"]))
-            for step, stored in zip(chain.steps, settings["steps"], strict=True):
-                step.backend = stored["backend"]
-            transform = chain if settings["chain"] else chain.steps[0]
-            transform.backend = settings["backend"]
-            transform.load_state_dict({name: torch.from_numpy(x) for name, x in arrays.items()})
+            transform = cls.from_record(settings, arrays)
         except (LookupError, TypeError, ValueError, RuntimeError) as error:
             raise ValueError(f"{path} is a damaged transform: {error}") from None
         if not isinstance(transform, cls):
@@ -157,6 +166,23 @@ class Chain(Transform):
         if any(step.learns for step in self.steps):
             self._remember(moments, fingerprints(moments.hashes))
         return self
+
+    def completed(self, moments: Moments, known: dict[str, Transform] | None = None) -> "Chain":
+        """Return a chain in which fitted copies replace the steps that were not fitted.
+
+        `known` keeps those copies, for other chains that start alike on the same `moments`.
+        """
+        known, steps, is_shared = {} if known is None else known, list[Transform](), True
+        for place, step in enumerate(self.steps):
+            is_shared = is_shared and not (step.is_fitted and step.learns)
+            if not step.is_fitted:
+                key = Chain(*self.steps[: place + 1]).name if is_shared else ""
+                if not key or key not in known:
+                    before = moments.after(Chain(*steps)) if steps else moments
+                    known[key] = copy.deepcopy(step).fit_moments(before)
+                step = known[key]
+            steps.append(step)
+        return Chain(*steps)
 
     def forward(self, features: Any) -> Tensor:
         rows = self._accept(features)

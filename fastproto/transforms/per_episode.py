@@ -5,19 +5,19 @@ from torch import Tensor
 from fastproto.checks import real_number
 from fastproto.kernels.linalg import Algebra, algebra_for
 from fastproto.names import Named
-from fastproto.span import EpisodeRows, Span
+from fastproto.span import Span, Supports
 from fastproto.transforms.directions import est_directions, is_significant, lda_directions
 
 
 class EpisodeProjection(Named):
-    def directions(self, support: EpisodeRows, ways: int) -> Tensor:
+    def directions(self, given: Supports) -> Tensor:
         """Return [episodes, min(ways - 1, D), D]; rows with no positive eigenvalue are zero."""
-        span = Span(support, centred=True)
-        by_class = span.coordinates.unflatten(1, (ways, -1))
-        means = by_class.mean(2)
-        residuals = (by_class - means[:, :, None]).flatten(1, 2)
-        within = residuals.mT @ residuals / residuals.shape[1]
-        offsets = (means - means.mean(1, keepdim=True)) / ways**0.5
+        support, ways, targets = given.rows, given.ways, given.targets()
+        span, shares = Span(support, centred=True), targets / targets.sum(2, keepdim=True)
+        means = shares @ span.coordinates
+        residuals = span.coordinates - targets.mT @ means
+        within = residuals.mT * (shares.sum(1, keepdim=True) / ways) @ residuals
+        offsets = (means - span.coordinates.mean(1, keepdim=True)) / ways**0.5
         algebra, count = algebra_for(means.device), min(ways - 1, support.dim)
         values, vectors = self._solve(algebra, offsets, within, support.dim, count)
         return span.lift(vectors * is_significant(values)[..., None])

@@ -56,7 +56,9 @@ class _Projection(Transform):
 
     def _learn(self, moments: Moments) -> tuple[Tensor, Tensor]:
         if self.needs_labels and moments.classes < 2:
-            raise ValueError(f"fitting {self.name} needs two classes or more")
+            raise ValueError(
+                f"fitting {self.name} needs two classes or more, and there is one class"
+            )
         if self.dim is not None and self.dim > moments.dim:
             raise ValueError(f"dim={self.dim} is more than the features' width, {moments.dim}")
         most = min(moments.dim, moments.classes - 1) if self.needs_labels else moments.dim

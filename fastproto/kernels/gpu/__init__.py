@@ -20,16 +20,28 @@ class TritonBackend(LossKernels):
         return max(1, min(2**42 // multiply_adds, 2_500_000 // rows))
 
     def sample_episodes(
-        self, classes: ClassTensors, key: int, first: int, support: Tensor, query: Tensor
+        self,
+        classes: ClassTensors,
+        key: int,
+        first: int,
+        support: Tensor,
+        query: Tensor,
+        stream: int = 0,
     ) -> None:
         with torch.cuda.device_of(query):
-            sample.sample_episodes(classes, key, first, support, query)
+            sample.sample_episodes(classes, key, first, support, query, stream)
 
     def score_episodes(
-        self, table: Table, support: Tensor, query: Tensor, shots: tuple[int, ...]
+        self,
+        table: Table,
+        pool: Table,
+        support: Tensor,
+        query: Tensor,
+        shots: tuple[int, ...],
+        guesses: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         with torch.cuda.device_of(query):
-            return score.score_episodes(table, support, query, shots)
+            return score.score_episodes(table, pool, support, query, shots, guesses)
 
     def forward(self, batch: Batch, saved: Tensor, output: Tensor, accuracy: Tensor | None) -> None:
         with torch.cuda.device_of(saved):
@@ -40,7 +52,7 @@ class TritonBackend(LossKernels):
             loss_backward.backward(batch, saved, grad, gradients)
 
     def train_heads(
-        self, features: Tensor, weights: Tensor, order: Tensor, descent: Descent
+        self, features: Tensor, labels: Tensor, weights: Tensor, order: Tensor, descent: Descent
     ) -> None:
         with torch.cuda.device_of(weights):
-            train_heads(features, weights, order, descent)
+            train_heads(features, labels, weights, order, descent)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastproto.kernels.gpu.tiles import ceil_div, load_centred, power_of_two, tile_size
+from fastproto.kernels.gpu.tiles import ceil_div, load_centred, locate_rows, power_of_two, tile_size
 
 
 def average_supports(
@@ -59,13 +59,15 @@ def _average(
     channels = tl.program_id(1) * DEPTH + tl.arange(0, DEPTH)
     scale = power_of_two(exponent)
     total = tl.zeros((DEPTH,), tl.float32)
-    summed = 0
+    summed, count = 0, 0
     for shot in range(shots):
         k = tl.load(shot_list + shot)
         for start in range(summed, k, SLOTS):
             slot = start + tl.arange(0, SLOTS)
-            rows = table + tl.load(support + stream * supports + slot, slot < k, 0) * stride
-            centred = load_centred(rows, slot < k, centre, channels, dim, scale)
-            total += tl.sum(tl.where((slot < k)[:, None], centred, 0.0), 0)
-        tl.store(prototypes + (stream * shots + shot) * dim + channels, total / k, channels < dim)
+            rows, held = locate_rows(table, stride, support + stream * supports + slot, slot < k)
+            centred = load_centred(rows, held, centre, channels, dim, scale)
+            total += tl.sum(tl.where(held[:, None], centred, 0.0), 0)
+            count += tl.sum(held.to(tl.int32))
+        prototype = prototypes + (stream * shots + shot) * dim
+        tl.store(prototype + channels, total / count, channels < dim)
         summed = k

@@ -12,16 +12,18 @@ _BATCH = tl.constexpr(reference_descent.BATCH)
 _MOST_WEIGHTS = 4096
 
 
-def train_heads(features: Tensor, weights: Tensor, order: Tensor, descent: Descent) -> None:
+def train_heads(
+    features: Tensor, labels: Tensor, weights: Tensor, order: Tensor, descent: Descent
+) -> None:
     episodes, rows, dim = features.shape
     ways = weights.shape[1]
     tile_ways, depth = tile_size(ways, 8, 2**30), tile_size(dim, 32, 2**30)
     if tile_ways * depth > _MOST_WEIGHTS:
         # Too many for registers, and then a batched product has enough work to cover its launch.
-        reference_descent.train_heads(features, weights, order, descent)
+        reference_descent.train_heads(features, labels, weights, order, descent)
         return
     _train[(episodes,)](
-        features, weights, order, len(order), rows, dim, ways, *descent,
+        features, labels, weights, order, len(order), rows, dim, ways, *descent,
         COSINE=descent.cosine_scale != 0, WAYS=tile_ways, DEPTH=depth,
         num_warps=tile_size(tile_ways * depth // 256, 1, 16),
     )  # fmt: skip
@@ -29,7 +31,7 @@ def train_heads(features: Tensor, weights: Tensor, order: Tensor, descent: Desce
 
 @triton.jit(do_not_specialize=["epochs", "rows", "dim", "ways"])
 def _train(
-    features, weights, order, epochs, rows, dim, ways, rate, momentum, dampening, decay,
+    features, labels, weights, order, epochs, rows, dim, ways, rate, momentum, dampening, decay,
     cosine_scale, COSINE: tl.constexpr, WAYS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     episode = tl.program_id(0).to(tl.int64)
@@ -59,7 +61,7 @@ def _train(
             logits = tl.where(way < ways, scales * products, -float("inf"))
             shares = tl.exp(logits - tl.max(logits, 0, keep_dims=True))
             shares /= tl.sum(shares, 0, keep_dims=True)
-            is_own = (way == number // (rows // ways)).to(tl.float32)
+            is_own = (way == tl.load(labels + episode * rows + number)).to(tl.float32)
             slopes = (shares - is_own) / count
             pushes += scales * slopes * row
             along += slopes * products

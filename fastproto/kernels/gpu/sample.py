@@ -7,32 +7,35 @@ from torch import Tensor
 from fastproto.kernels.gpu.tiles import ceil_div
 from fastproto.kernels.reference import ClassTensors
 
-_STREAMS, _SLOTS = 32, 32
+_DECKS, _SLOTS = 32, 32
 
 
 def sample_episodes(
-    classes: ClassTensors, key: int, first: int, support: Tensor, query: Tensor
+    classes: ClassTensors, key: int, first: int, support: Tensor, query: Tensor, stream: int
 ) -> None:
     episodes, ways, shots = support.shape
     queries = query.shape[2]
-    grid = (ceil_div(episodes * ways, _STREAMS) * ceil_div(shots + queries, _SLOTS),)
+    grid = (ceil_div(episodes * ways, _DECKS) * ceil_div(shots + queries, _SLOTS),)
     _sample[grid](
         *classes,
         support,
         query,
         key,
         first,
+        1 + stream * ways,
         episodes * ways,
         len(classes.sizes),
         ways,
         shots,
         queries,
-        STREAMS=_STREAMS,
+        DECKS=_DECKS,
         SLOTS=_SLOTS,
     )
 
 
-@triton.jit(do_not_specialize=["key", "first", "streams", "classes", "ways", "shots", "queries"])
+@triton.jit(
+    do_not_specialize=["key", "first", "first_word", "decks", "classes", "ways", "shots", "queries"]
+)
 def _sample(
     members,
     starts,
@@ -41,35 +44,37 @@ def _sample(
     query,
     key,
     first,
-    streams,
+    first_word,
+    decks,
     classes,
     ways,
     shots,
     queries,
-    STREAMS: tl.constexpr,
+    DECKS: tl.constexpr,
     SLOTS: tl.constexpr,
 ):
-    # A stream is one way of one episode, and its slots are its queries, then its supports.
+    # A deck is one way of one episode, and its slots are its queries, then its supports.
     blocks = tl.cdiv(shots + queries, SLOTS)
-    stream = (tl.program_id(0) // blocks * STREAMS + tl.arange(0, STREAMS))[:, None]
+    deck = (tl.program_id(0) // blocks * DECKS + tl.arange(0, DECKS))[:, None]
     first_slot = tl.program_id(0) % blocks * SLOTS
-    slot = tl.broadcast_to((first_slot + tl.arange(0, SLOTS))[None, :], (STREAMS, SLOTS))
-    way = stream % ways
-    episode_key = _random_word(key.to(tl.uint64), first.to(tl.int64) + stream // ways)
+    slot = tl.broadcast_to((first_slot + tl.arange(0, SLOTS))[None, :], (DECKS, SLOTS))
+    way = deck % ways
+    episode_key = _random_word(key.to(tl.uint64), first.to(tl.int64) + deck // ways)
 
-    way_slot = tl.broadcast_to(way, (STREAMS, SLOTS))
+    way_slot = tl.broadcast_to(way, (DECKS, SLOTS))
     chosen = _shuffle(_random_word(episode_key, way * 0), classes, way_slot, ways)
     chosen = tl.max(chosen, 1, keep_dims=True)  # every column is the same
     size = tl.load(sizes + chosen).to(tl.int32)
     steps = tl.minimum(first_slot + SLOTS, shots + queries)
-    row = tl.load(starts + chosen) + _shuffle(_random_word(episode_key, way + 1), size, slot, steps)
+    row_key = _random_word(episode_key, first_word + way)
+    row = tl.load(starts + chosen) + _shuffle(row_key, size, slot, steps)
 
-    wanted = (stream < streams) & (slot < shots + queries)
+    wanted = (deck < decks) & (slot < shots + queries)
     if members is not None:
         row = tl.load(members + row, wanted)
-    stream = stream.to(tl.int64)
-    tl.store(query + stream * queries + slot, row, wanted & (slot < queries))
-    tl.store(support + stream * shots + slot - queries, row, wanted & (slot >= queries))
+    deck = deck.to(tl.int64)
+    tl.store(query + deck * queries + slot, row, wanted & (slot < queries))
+    tl.store(support + deck * shots + slot - queries, row, wanted & (slot >= queries))
 
 
 @triton.jit
@@ -88,7 +93,7 @@ def _pick(key, size, slot):
 
 @triton.jit
 def _shuffle(key, size, slot, steps):
-    """Return the cards at `slot` [streams, SLOTS] < `steps`; `key` is [streams, 1]."""
+    """Return the cards at `slot` [decks, SLOTS] < `steps`; `key` is [decks, 1]."""
     SLOTS: tl.constexpr = slot.shape[1]
     card = _pick(key, size, slot)
     end = steps

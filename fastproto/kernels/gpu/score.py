@@ -19,6 +19,7 @@ from fastproto.kernels.gpu.tiles import (
     ceil_div,
     load_centred,
     load_rows,
+    locate_rows,
     partial_squares,
     power_of_two,
     split,
@@ -33,7 +34,12 @@ _SIZES = ["exponent", "episodes", "ways", "shots", "supports", "queries"]
 
 
 def score_episodes(
-    table: Table, support: Tensor, query: Tensor, shots: tuple[int, ...]
+    table: Table,
+    pool: Table,
+    support: Tensor,
+    query: Tensor,
+    shots: tuple[int, ...],
+    guesses: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     episodes, ways, queries = query.shape
     rows, dim = table.rows, table.rows.shape[1]
@@ -42,15 +48,17 @@ def score_episodes(
     shot_list = _on_device(shots, query.device)
     correct = query.new_empty((len(shots), episodes, tiles), dtype=torch.int32)
     doubts, loss = torch.empty_like(correct), torch.empty_like(correct, dtype=torch.float64)
-    exponent = 13 - math.frexp(table.peak)[1]  # differences of two rows then stay below 2^14
-    arrays = (rows, rows.stride(0), dim, support, query, correct, loss, doubts)
+    # Differences of two rows stay below 2^14.
+    exponent = 13 - math.frexp(max(table.peak, pool.peak))[1]
+    arrays = (rows, rows.stride(0), pool.rows, pool.rows.stride(0), dim, support, query)
+    outputs = (correct, loss, doubts, guesses)
     sizes = (exponent, episodes, ways, len(shots), shots[-1], queries)
     tiling = {"ROWS": tile_rows, "DEPTH": 32, "num_warps": tile_rows // 16, "num_stages": 3}
 
     if ways * shots[-1] <= _SUPPORTS.value and ways <= 32:
         tile_ways = tile_size(ways, 8, 32)
         _score_supports[(episodes * tiles,)](
-            *arrays, shot_list, *sizes, WAYS=tile_ways, SHOTS=32 // tile_ways, **tiling
+            *arrays, *outputs, shot_list, *sizes, WAYS=tile_ways, SHOTS=32 // tile_ways, **tiling
         )
     else:
         tile_shots = tile_size(len(shots), 1, 16)
@@ -61,9 +69,16 @@ def score_episodes(
             count = min(step, episodes - first)
             average_supports(rows, support, shot_list, prototypes, exponent, first, count)
             _score_prototypes[count * tiles, ceil_div(len(shots), tile_shots)](
-                *arrays, prototypes, first, *sizes, WAYS=tile_ways, SHOTS=tile_shots, **tiling
+                *arrays,
+                *outputs,
+                prototypes,
+                first,
+                *sizes,
+                WAYS=tile_ways,
+                SHOTS=tile_shots,
+                **tiling,
             )
-    rescore(rows, support, query, shot_list, correct, loss, doubts, tile_rows)
+    rescore(arrays, outputs, shot_list, sizes[1:], tile_rows)
     return (correct[..., 0], loss[..., 0]) if tiles == 1 else (correct.sum(2), loss.sum(2))
 
 
@@ -73,33 +88,34 @@ def _on_device(shots: tuple[int, ...], device: torch.device) -> Tensor:
 
 
 @triton.jit
-def _locate_tile(table, stride, query, first, ways, queries, ROWS: tl.constexpr):
-    """Return the program's episode and tile, the tiles an episode, and its queries' rows."""
+def _locate_tile(pool, stride, query, first, episodes, ways, queries, ROWS: tl.constexpr):
+    """Return the program's episode and place in the outputs, and its queries' rows and labels."""
     tiles = tl.cdiv(ways * queries, ROWS)
     episode, tile = (tl.program_id(0) // tiles + first).to(tl.int64), tl.program_id(0) % tiles
     number = tile * ROWS + tl.arange(0, ROWS)
-    present = number < ways * queries
-    rows = table + tl.load(query + episode * ways * queries + number, present, 0) * stride
-    return episode, tile, tiles, rows, present, number // queries
+    slot = episode * ways * queries + number
+    rows, present = locate_rows(pool, stride, query + slot, number < ways * queries)
+    place = episode * tiles + tile, episodes.to(tl.int64) * tiles, slot
+    return episode, place, rows, present, number // queries
 
 
 @triton.jit(do_not_specialize=_SIZES)
 def _score_supports(
-    table, stride, dim,
+    table, stride, pool, pool_stride, dim,
     support, query,  # [episodes, ways, supports] and [episodes, ways, queries]
     correct, loss, doubts,  # [shots, episodes, tiles]
+    guesses,  # [episodes, ways, queries, shots], or None
     shot_list,  # [shots]
     exponent, episodes, ways, shots, supports, queries,
     ROWS: tl.constexpr, WAYS: tl.constexpr, SHOTS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """Multiply by the supports, then average: products are linear, so one pass serves all shots."""
-    episode, tile, tiles, query_rows, present, label = _locate_tile(
-        table, stride, query, 0, ways, queries, ROWS
+    episode, place, query_rows, present, label = _locate_tile(
+        pool, pool_stride, query, 0, episodes, ways, queries, ROWS
     )
     support += episode * ways * supports
     slot = tl.arange(0, _SUPPORTS)
-    used = slot < ways * supports
-    support_rows = table + tl.load(support + slot, used, 0) * stride
+    support_rows, used = locate_rows(table, stride, support + slot, slot < ways * supports)
     centre, scale = table + tl.load(support) * stride, power_of_two(exponent)
 
     products = tl.zeros((ROWS, _SUPPORTS), tl.float32)
@@ -115,17 +131,18 @@ def _score_supports(
 
     length, unit = tl.sum(squares, 1), (1.0 / (scale * scale)).to(tl.float32)
     column = tl.arange(0, WAYS * SHOTS)
-    in_way = (slot // supports)[:, None] == (column // SHOTS)[None, :]
+    in_way = used[:, None] & ((slot // supports)[:, None] == (column // SHOTS)[None, :])
     for first_shot in tl.range(0, shots, SHOTS, num_stages=1):
         k = tl.load(shot_list + tl.minimum(first_shot + column % SHOTS, shots - 1))
         member = (in_way & ((slot % supports)[:, None] < k[None, :])).to(tl.float32)
-        weight = (1.0 / k.to(tl.float32))[None, :]
+        weight = 1.0 / tl.maximum(tl.sum(member, 0, keep_dims=True), 1.0)
         sizes = tl.sum(member * _sum_members(gram, member), 0, keep_dims=True)
         scores = (sizes * weight - 2.0 * _sum_members(products, member)) * weight
-        state = add_classes(start_softmax(ROWS, SHOTS), scores, label, ways, unit)
+        state = start_softmax(ROWS, SHOTS)
+        state = add_classes(state, scores, label, 0, ways, unit, guesses is not None)
         shot = first_shot + tl.arange(0, SHOTS)
-        cells = (shot.to(tl.int64) * episodes + episode) * tiles + tile
-        store_totals(state, length, present, unit, correct, loss, doubts, cells, shot < shots)
+        totals = correct, loss, doubts
+        store_totals(state, length, present, label, unit, totals, guesses, place, shot, shots)
 
 
 @triton.jit
@@ -138,14 +155,14 @@ def _sum_members(values, member):
 
 @triton.jit(do_not_specialize=["first", *_SIZES])
 def _score_prototypes(
-    table, stride, dim, support, query, correct, loss, doubts,
+    table, stride, pool, pool_stride, dim, support, query, correct, loss, doubts, guesses,
     prototypes, first,  # [episodes from `first` on, ways, shots, dim]
     exponent, episodes, ways, shots, supports, queries,
     ROWS: tl.constexpr, WAYS: tl.constexpr, SHOTS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """Multiply by ready prototypes, a tile of classes at a time, with a running softmax."""
-    episode, tile, tiles, query_rows, present, label = _locate_tile(
-        table, stride, query, first, ways, queries, ROWS
+    episode, place, query_rows, present, label = _locate_tile(
+        pool, pool_stride, query, first, episodes, ways, queries, ROWS
     )
     centre = table + tl.load(support + episode * ways * supports) * stride
     scale = power_of_two(exponent)
@@ -154,7 +171,8 @@ def _score_prototypes(
     column_shot = tl.program_id(1) * SHOTS + column % SHOTS
 
     state, length = start_softmax(ROWS, SHOTS), tl.zeros((ROWS,), tl.float32)
-    for first_way in range(0, ways, WAYS):
+    # Beside one large class, most tiles hold only empty slots.
+    for first_way in range(0, ways * tl.max(present.to(tl.int32)), WAYS):
         way = first_way + column // SHOTS
         rows = prototypes + (((episode - first) * ways + way) * shots + column_shot) * dim
         used = (way < ways) & (column_shot < shots)
@@ -169,9 +187,9 @@ def _score_prototypes(
             squares += partial_squares(centred)
             sizes += partial_squares(means)
         scores = tl.sum(sizes, 1)[None, :] - 2.0 * products
-        state = add_classes(state, scores, label - first_way, ways - first_way, unit)
+        state = add_classes(state, scores, label, first_way, ways, unit, guesses is not None)
         length = tl.sum(squares, 1)
 
     shot = tl.program_id(1) * SHOTS + tl.arange(0, SHOTS)
-    cells = (shot.to(tl.int64) * episodes + episode) * tiles + tile
-    store_totals(state, length, present, unit, correct, loss, doubts, cells, shot < shots)
+    totals = correct, loss, doubts
+    store_totals(state, length, present, label, unit, totals, guesses, place, shot, shots)

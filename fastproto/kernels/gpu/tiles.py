@@ -20,6 +20,13 @@ def power_of_two(exponent):
 
 
 @triton.jit
+def locate_rows(table, stride, numbers, wanted):
+    """Return a pointer to each row whose number is at `numbers`, and which of them are there."""
+    number = tl.load(numbers, wanted, -1)
+    return table + tl.maximum(number, 0) * stride, number >= 0
+
+
+@triton.jit
 def load_rows(rows, present, channels, dim, dtype: tl.constexpr):
     """Return [rows, channels] from a pointer to each row, with zeros for what is not there."""
     inside = present[:, None] & (channels < dim)[None, :]

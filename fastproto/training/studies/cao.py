@@ -50,14 +50,16 @@ def run_study(lab: Lab, shots: tuple[int, ...] | None) -> Study:
 
 
 def cao(bank: FeatureBank, protocol: dict[str, Any], sweep: dict[str, Any] | None) -> Scores:
-    table, base = compare(bank, methods=TRANSFORMS, **protocol), bank.select("train")
+    table = compare(bank, methods=TRANSFORMS, interval="episodes", **protocol)
+    base = bank.select("train")
     stats = class_stats(base)
     scores: Scores = {name: table[name].to_dict() for name in TRANSFORMS}
     scores |= {"variance_ratio": variance_ratio(stats), "intrinsic_dim": intrinsic_dim(stats)}
     if sweep is not None:
         most = min(bank.dim, len(base.classes) - 1)  # directions that tell the classes apart
         grid = list(product(sorted({min(dim, most) for dim in DIMS}), RHOS))
-        plain, *results = compare(bank, methods=["none", *starmap(EST, grid)], **sweep).values()
+        methods = ["none", *starmap(EST, grid)]
+        plain, *results = compare(bank, methods=methods, interval="episodes", **sweep).values()
         scores["unswept"] = plain.average
         scores["sweep"] = [
             {"dim": dim, "rho": rho, "average": result.average}

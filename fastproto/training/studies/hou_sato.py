@@ -33,7 +33,7 @@ def run_study(lab: Lab, shots: tuple[int, ...] | None) -> Study:
 
 
 def hou_sato(bank: FeatureBank, protocol: dict[str, Any], methods: list[str]) -> Scores:
-    table = compare(bank, methods=methods, **protocol)
+    table = compare(bank, methods=methods, interval="episodes", **protocol)
     return {name: table[name].to_dict() for name in methods}
 
 

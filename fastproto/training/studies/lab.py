@@ -10,9 +10,9 @@ import torch
 
 from fastproto import __version__
 from fastproto.io.atomic import atomic_write
+from fastproto.ranks import on_first_rank
 from fastproto.training.datasets import conventions_of
 from fastproto.training.extraction import extract
-from fastproto.training.hardware import on_first_rank
 from fastproto.training.images import ImageSet
 from fastproto.training.loop import train
 from fastproto.training.recipe import (

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 
 from fastproto.checks import shot_counts, whole_number
-from fastproto.ranks import spread
+from fastproto.ranks import choose_device, join_torchrun, spread
 from fastproto.training.datasets import Data, load_images
-from fastproto.training.hardware import choose_device, join_torchrun
 from fastproto.training.recipe import OPTIONS, given_options
 from fastproto.training.studies import cao, hou_sato
 from fastproto.training.studies.lab import Lab

@@ -1,0 +1,1 @@
+"""A prototype classifier to deploy. Only `estimator` imports scikit-learn."""

@@ -1,0 +1,98 @@
+"""The temperature at which the softmax is as sure as it is right, on rows that it has not seen.
+
+The evidence is gaps [n, C]: a row's squared distance to each class, less that to its own, which is
+marked by NaN.
+"""
+
+import copy
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastproto.bank import FeatureBank
+from fastproto.classifier.centroids import Centroids
+from fastproto.stats import Moments
+from fastproto.transforms import Chain
+
+MOST_ROWS = 2048  # of evidence; one number is fitted
+_FOLDS = 5
+
+
+def gaps_left_out(centroids: Centroids, rows: Tensor, classes: Tensor) -> Tensor:
+    """Return the gaps of rows that are in `centroids`, as if each in turn were not."""
+    counts = centroids.counts[classes].double()
+    usable = counts > 1
+    # Leaving a row out moves its class's mean straight away from it.
+    return _gaps(centroids, rows[usable], classes[usable], (counts / (counts - 1))[usable] ** 2)
+
+
+def gaps_by_folds(chain: Chain, bank: FeatureBank, wanted: np.ndarray) -> Tensor:
+    """Return the gaps of rows `wanted`, under a `chain` that is fitted without them.
+
+    A fitted transform tells its own rows apart far better than new ones, and leaving a row out of
+    its class's mean would not undo that.
+    """
+    index, gaps = bank.index, []
+    rows, classes = index.rows(), index.class_of_rows(len(bank.table.rows))
+    folds = np.full(len(classes), -1)
+    # Consecutive rows of a class fall in different folds, and a class's only row in none.
+    folds[rows] = np.where(
+        np.repeat(index.sizes, index.sizes) > 1, np.arange(len(rows)) % _FOLDS, -1
+    )
+    for fold in np.unique(folds[wanted][folds[wanted] >= 0]):
+        rest = copy.copy(bank)
+        rest.index = index.without(folds == fold)
+        fitted, held = chain.completed(Moments(rest)), wanted[folds[wanted] == fold]
+        after = Moments(rest, fitted)
+        centroids = Centroids(after.means * after.counts[:, None], after.counts.long())
+        own = torch.from_numpy(classes[held]).to(after.device)
+        gaps.append(_gaps(centroids, after.read(held), own, 1.0))
+    return torch.cat(gaps) if gaps else torch.empty(0, len(index), dtype=torch.float64)
+
+
+def _gaps(centroids: Centroids, rows: Tensor, classes: Tensor, stretch: Tensor | float) -> Tensor:
+    if not len(rows):
+        return centroids.sums.new_empty(0, len(centroids.counts))
+    distances = centroids.ready_for(rows).distances(rows).double()
+    own = distances.gather(1, classes[:, None])[:, 0] * stretch
+    return distances.sub_(own[:, None]).scatter_(1, classes[:, None], math.nan)
+
+
+def fit_temperature(evidence: Sequence[Tensor]) -> float | None:
+    """Return the temperature of least log loss, or None if the evidence says nothing."""
+    parts = [gaps.cpu().nan_to_num(math.inf, math.inf) for gaps in evidence if gaps.numel()]
+    parts = [gaps for gaps in parts if gaps[0].isfinite().any()]
+    if not parts:
+        return None
+    nearest = torch.cat([gaps.amin(1) for gaps in parts])
+    scale = nearest.abs().mean().item()
+    if scale == 0:
+        return None
+    # Platt's prior: one row in n + 2 belongs to its nearest rival. So with no mistakes among the
+    # rows, the answer is as sure as their number allows, and no surer.
+    expected = nearest.sum().item() / scale / (len(nearest) + 2)
+    # The row's own class joins at a gap of 0.
+    scaled = [
+        torch.nn.functional.pad(gaps / scale, (0, 1)).clamp_(max=1e12).float() for gaps in parts
+    ]
+    low, high = math.log(1e-3), math.log(1e5)  # of scale / temperature
+    for _ in range(20):  # the mean gap under the softmax falls as it sharpens
+        middle = (low + high) / 2
+        mean_gap = sum(_mean_gaps(gaps, math.exp(middle)) for gaps in scaled)
+        low, high = (middle, high) if mean_gap > expected else (low, middle)
+    return scale / math.exp(low)
+
+
+def _mean_gaps(gaps: Tensor, sharpness: float) -> float:
+    return torch.linalg.vecdot((gaps * -sharpness).softmax(1), gaps).double().sum().item()
+
+
+def guess_temperature(centroids: Centroids) -> float:
+    """Return a tenth of the usual squared distance between neighbouring classes."""
+    means = centroids.means[centroids.counts > 0][:MOST_ROWS]
+    distances = centroids.ready_for(means).distances(means)
+    nearest = distances.where(distances > 0, math.inf).amin(1).median().item()
+    return nearest / 10 if math.isfinite(nearest) else 1.0
