@@ -4,6 +4,8 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <chrono>
+
 #include "kernels.h"
 #include "sampler.h"
 
@@ -72,14 +74,43 @@ Groups make_groups(const Classes& pool, Address of_supports, Address of_queries,
           count};
 }
 
-void score(const Kernels& kernels, const Table& table, const Table& pool,
-           Address support, Address query, int64_t episodes, int64_t ways,
-           int64_t queries, std::vector<int64_t> shots, Address correct,
-           Address loss, Address guesses, int threads) {
-  kernels.score_episodes(
-      {table, pool, at<int64_t>(support), at<int64_t>(query), episodes, ways,
-       queries, std::move(shots), at<int32_t>(correct), at<double>(loss),
-       at<int32_t>(guesses)},
+ScoreJob make_score_job(const Table& table, const Table& pool, Address support,
+                        Address query, int64_t episodes, int64_t ways,
+                        int64_t queries, std::vector<int64_t> shots,
+                        Address correct, Address loss, Address guesses) {
+  return {table,
+          pool,
+          at<int64_t>(support),
+          at<int64_t>(query),
+          episodes,
+          ways,
+          queries,
+          std::move(shots),
+          at<int32_t>(correct),
+          at<double>(loss),
+          at<int32_t>(guesses)};
+}
+
+void score(const Kernels& kernels, const ScoreJob& job, int threads) {
+  kernels.score_episodes(job, threads);
+}
+
+// Lets Ctrl-C through. Taking the GIL may mean a wait, so most calls return at
+// once.
+void raise_pending_signal() {
+  using Clock = std::chrono::steady_clock;
+  thread_local Clock::time_point last;
+  if (Clock::now() - last < std::chrono::milliseconds(100)) return;
+  py::gil_scoped_acquire hold;
+  last = Clock::now();
+  if (PyErr_CheckSignals()) throw py::error_already_set();
+}
+
+void score_by_table(const Kernels& kernels, const ScoreJob& job,
+                    const Classes& classes, const Classes& pool_classes,
+                    Address centre, int threads) {
+  kernels.score_by_table(
+      job, {classes, pool_classes, at<void>(centre), raise_pending_signal},
       threads);
 }
 
@@ -164,10 +195,12 @@ PYBIND11_MODULE(_native, module) {
   py::class_<Table>(module, "Table").def(py::init(&make_table));
   py::class_<Classes>(module, "Classes").def(py::init(&make_classes));
   py::class_<SampleJob>(module, "SampleJob").def(py::init(&make_sample_job));
+  py::class_<ScoreJob>(module, "ScoreJob").def(py::init(&make_score_job));
   py::class_<Groups>(module, "Groups").def(py::init(&make_groups));
   py::class_<Kernels>(module, "Kernels")
       .def_readonly("name", &Kernels::name)
       .def("score_episodes", score, WithoutGil())
+      .def("score_by_table", score_by_table, WithoutGil())
       .def("forward", forward, WithoutGil())
       .def("backward", backward, WithoutGil())
       .def("add_class_sums", add_class_sums, WithoutGil())

@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "batch.h"
+#include "sampler.h"
 #include "table.h"
 #include "threads.h"
 
@@ -28,9 +29,17 @@ struct ScoreJob {
   const int64_t* query;    // [episodes, ways, queries] row numbers, or -1
   int64_t episodes, ways, queries;
   std::vector<int64_t> shots;  // ascending
-  int32_t* correct;            // out [shots, episodes]
-  double* loss;                // out [shots, episodes], summed over the queries
+  int32_t* correct;            // added to, [shots, episodes]
+  double* loss;                // likewise, summed over the queries
   int32_t* guesses;            // out [episodes, ways, queries, shots], or null
+};
+
+// What scoring from a table of products needs besides.
+struct TableJob {
+  Classes classes, pool_classes;  // alike in number and order
+  const void*
+      centre;      // [dim], float64 for rows of float64 and otherwise float32
+  void (*poll)();  // called now and then on the calling thread; it may throw
 };
 
 struct ProjectJob {
@@ -55,6 +64,7 @@ struct DescentJob {
 struct Kernels {
   const char* name;
   void (*score_episodes)(const ScoreJob&, int threads);
+  void (*score_by_table)(const ScoreJob&, const TableJob&, int threads);
   void (*forward)(const Batch&, void* output, void* accuracy, int threads);
   void (*backward)(const Batch&, const Gradients&, int threads);
   double (*peak_magnitude)(const Table&, int threads);

@@ -10,6 +10,9 @@
 #include <new>
 #include <thread>
 #include <vector>
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
 
 namespace fastproto {
 
@@ -61,20 +64,27 @@ void share_work(int64_t count, int threads, Worker worker) {
   if (failure) std::rethrow_exception(failure);
 }
 
-// Uninitialised memory on a cache-line boundary.
+// Uninitialised memory on a cache-line boundary. A large buffer asks for huge pages, which spare
+// it most page faults and TLB misses.
 template <class T>
 class Buffer {
  public:
   explicit Buffer(int64_t count)
-      : data_(static_cast<T*>(::operator new(count * sizeof(T), kAlignment))) {}
+      : alignment_{count * sizeof(T) < 2 * kHugePage ? 64 : kHugePage},
+        data_(static_cast<T*>(::operator new(count * sizeof(T), alignment_))) {
+#ifdef __linux__
+    if (size_t(alignment_) == kHugePage) madvise(data_, count * sizeof(T), MADV_HUGEPAGE);
+#endif
+  }
   Buffer(const Buffer&) = delete;
   Buffer& operator=(const Buffer&) = delete;
-  ~Buffer() { ::operator delete(data_, kAlignment); }
+  ~Buffer() { ::operator delete(data_, alignment_); }
 
   operator T*() const { return data_; }
 
  private:
-  static constexpr std::align_val_t kAlignment{64};
+  static constexpr size_t kHugePage = 2 << 20;
+  const std::align_val_t alignment_;
   T* const data_;
 };
 

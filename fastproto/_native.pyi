@@ -34,6 +34,23 @@ class Groups:
         /,
     ) -> None: ...
 
+class ScoreJob:
+    def __init__(
+        self,
+        table: Table,
+        pool: Table,
+        support: int,
+        query: int,
+        episodes: int,
+        ways: int,
+        queries: int,
+        shots: tuple[int, ...],
+        correct: int,
+        loss: int,
+        guesses: int,
+        /,
+    ) -> None: ...
+
 class Kernels:
     @property
     def name(self) -> str: ...
@@ -83,21 +100,9 @@ class Kernels:
         threads: int,
         /,
     ) -> None: ...
-    def score_episodes(
-        self,
-        table: Table,
-        pool: Table,
-        support: int,
-        query: int,
-        episodes: int,
-        ways: int,
-        queries: int,
-        shots: tuple[int, ...],
-        correct: int,
-        loss: int,
-        guesses: int,
-        threads: int,
-        /,
+    def score_episodes(self, job: ScoreJob, threads: int, /) -> None: ...
+    def score_by_table(
+        self, job: ScoreJob, classes: Classes, pool_classes: Classes, centre: int, threads: int, /
     ) -> None: ...
 
 def instruction_sets() -> list[Kernels]: ...

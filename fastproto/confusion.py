@@ -102,6 +102,11 @@ class ConfusionTally:
         self._counts = torch.zeros(shape, dtype=torch.int64, device=device)
 
     def add(self, support: Tensor, query: Tensor, guesses: Tensor) -> None:
+        step = max(1, (2**18 if query.is_cpu else 2**24) // guesses[0].numel())
+        for parts in zip(*(x.split(step) for x in (support, query, guesses)), strict=True):
+            self._add(*parts)
+
+    def _add(self, support: Tensor, query: Tensor, guesses: Tensor) -> None:
         episodes, ways, _, shots = guesses.shape
         classes, counts = self._of_rows[support[..., 0]], self._counts
         is_asked = (query != EMPTY).long()[..., None].expand_as(guesses)

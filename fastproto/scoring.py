@@ -1,5 +1,6 @@
 """Running one method over a protocol's episodes."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -16,7 +17,7 @@ from fastproto.fitting import fit_and_score
 from fastproto.heads.base import Draws
 from fastproto.influence import InfluenceTally
 from fastproto.inputs import Banks
-from fastproto.kernels import backend_for
+from fastproto.kernels import Workload, backend_for
 from fastproto.kernels.linalg import float64_home, without_autocast
 from fastproto.methods import Method
 from fastproto.progress import report_progress
@@ -37,6 +38,10 @@ class Extras(NamedTuple):
         return cls(interval == "fresh", bool(by_class))
 
 
+# From the first episode's number and the rows, to `Backend.score_episodes`' totals and guesses.
+RunScorer = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor, Any]]
+
+
 def score(
     banks: Banks, protocol: Protocol, method: Method, note: str | None, extras: Extras
 ) -> Result:
@@ -44,7 +49,7 @@ def score(
     source, shots = protocol.source, tuple(sorted(protocol.shots))
     banks = banks if method.is_fused else banks.to(float64_home(banks.support.device))
     device, order = banks.support.device, np.argsort(protocol.shots)
-    step = _episodes_per_call(banks, protocol, method.is_fused, any(extras))
+    step, score_run = (_fused if method.is_fused else _fitted)(banks, protocol, method, any(extras))
     correct = np.zeros((len(shots), source.count), np.int32)
     # Summing only at the end keeps the loss independent of `step`, and so of the thread count.
     loss = np.zeros(correct.shape)
@@ -54,7 +59,7 @@ def score(
     for first, last in my_runs(source.count, step):
         report_progress(f"scoring {method.name}", first, source.count)
         support, query = source.fetch(first, last, device)
-        *sums, guesses = _score_run(banks, protocol, method, first, support, query, any(extras))
+        *sums, guesses = score_run(first, support, query)
         correct[order, first:last], loss[order, first:last] = (x.cpu().numpy() for x in sums)
         if decisions is not None:
             decisions[first:last] = (query != EMPTY).sum((1, 2)).cpu().numpy()
@@ -62,6 +67,7 @@ def score(
             influence.add(first, guesses)
         if confusion is not None:
             confusion.add(support, query, guesses)
+        del support, query, guesses  # so that the next run takes their memory
     sum_over_ranks(*(torch.from_numpy(x) for x in (correct, loss, decisions) if x is not None))
     out_of = source.ways * source.queries if decisions is None else decisions
     mean_loss = loss.mean(1) / out_of if decisions is None else (loss / decisions).mean(1)
@@ -75,56 +81,53 @@ def score(
     return Result(protocol, counts, mean_loss, by_class, backend, method.name, note)
 
 
-def _score_run(
-    banks: Banks,
-    protocol: Protocol,
-    method: Method,
-    first: int,
-    support: Tensor,
-    query: Tensor,
-    guess: bool,
-) -> tuple[Tensor, Tensor, Any]:
-    """Return what `Backend.score_episodes` does, and the guesses if they are wanted."""
-    shots, device = tuple(sorted(protocol.shots)), query.device
-    if method.is_fused:
+def _fused(banks: Banks, protocol: Protocol, method: Method, guess: bool) -> tuple[int, RunScorer]:
+    """Return how many episodes to take at a time, and how to score them."""
+    source, shots, device = protocol.source, tuple(sorted(protocol.shots)), banks.support.device
+    at_once = min(torch.get_num_threads(), source.count) * source.ways
+    each = (len(shots) + 3) * (banks.support.dim + 128) + 8 * source.queries * (
+        1 + guess * len(shots)
+    )
+    _require_room(protocol, device, 4 * at_once * each)
+    classes, pool_classes = (side.classes.on(device) for side in protocol.population)
+    work = Workload(source.count, source.ways, shots, source.queries, guess, classes, pool_classes)
+    plan = backend_for(device).plan(work, banks.support.dim)
+
+    def score_run(first: int, support: Tensor, query: Tensor) -> tuple[Tensor, Tensor, Any]:
         guesses = query.new_empty((*query.shape, len(shots)), dtype=torch.int32) if guess else None
         tables = banks.support.table, banks.query.table
-        return *backend_for(device).score_episodes(*tables, support, query, shots, guesses), guesses
-    numbers = torch.arange(first, first + len(query), device=device)
-    draws, is_padded = (
-        Draws(random_key(protocol.seed or 0, 0, 0), numbers),
-        protocol.source.is_padded,
+        return *plan.score(*tables, support, query, shots, guesses), guesses
+
+    return plan.step, score_run
+
+
+def _fitted(banks: Banks, protocol: Protocol, method: Method, guess: bool) -> tuple[int, RunScorer]:
+    source, dim, device = protocol.source, banks.support.dim, banks.support.device
+    ways, supports = source.ways, source.ways * source.supports
+    each = 8 * (
+        6 * supports * (min(supports, dim) + ways) + 3 * ways * (dim + ways * source.queries)
     )
-    with without_autocast(device):
-        each = [
-            fit_and_score(banks, support[..., :k], query, is_padded, method, draws) for k in shots
-        ]
-    correct, loss, guessed = zip(*each, strict=True)
-    return torch.stack(correct), torch.stack(loss), torch.stack(guessed, 3) if guess else None
+    step = max(1, (2**26 if device.type == "cpu" else 2**30) // each)
+    _require_room(protocol, device, step * each + 24 * supports * dim)
+
+    def score_run(first: int, support: Tensor, query: Tensor) -> tuple[Tensor, Tensor, Any]:
+        numbers = torch.arange(first, first + len(query), device=device)
+        options = source.is_padded, method, Draws(random_key(protocol.seed or 0, 0, 0), numbers)
+        with without_autocast(device):
+            by_shot = [
+                fit_and_score(banks, support[..., :k], query, *options)
+                for k in sorted(protocol.shots)
+            ]
+        correct, loss, guesses = zip(*by_shot, strict=True)
+        return torch.stack(correct), torch.stack(loss), torch.stack(guesses, 3) if guess else None
+
+    return step, score_run
 
 
-def _episodes_per_call(banks: Banks, protocol: Protocol, is_fused: bool, guess: bool) -> int:
-    """Return how many episodes to take at a time, once it is known that memory holds them."""
-    source, shots = protocol.source, tuple(sorted(protocol.shots))
-    results = source.count * (12 * len(shots) + 8)
+def _require_room(protocol: Protocol, device: torch.device, working: int) -> None:
+    source = protocol.source
+    results = source.count * (12 * len(protocol.shots) + 8)
     require_memory(results, f"the results of {source.count:,} episodes", "ask for fewer episodes")
-    ways, dim, device = source.ways, banks.support.dim, banks.support.device
-    on_cpu, guesses = device.type == "cpu", guess * ways * source.queries * len(shots)
-    if is_fused:
-        step = backend_for(device).episodes_per_call(ways, shots, source.queries, dim)
-        at_once = min(torch.get_num_threads(), source.count)
-        step = min(
-            step, max(at_once, (2**20 if on_cpu else 2**24) // (guesses or 1)) if guess else step
-        )
-        size = 4 * at_once * (ways * (len(shots) + 3) * (dim + 128) + 6 * guesses)
-    else:
-        supports = ways * source.supports
-        each = 8 * (
-            6 * supports * (min(supports, dim) + ways) + 3 * ways * (dim + ways * source.queries)
-        )
-        step = max(1, (2**26 if on_cpu else 2**30) // each)
-        size = step * each + 24 * supports * dim
-    if on_cpu:
-        what = f"an episode of {ways:,} ways and {source.supports:,} shots"
-        require_memory(results + size, what, "ask for fewer ways, or fewer shots")
-    return step
+    if device.type == "cpu":
+        what = f"an episode of {source.ways:,} ways and {source.supports:,} shots"
+        require_memory(results + working, what, "ask for fewer ways, or fewer shots")

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from fastproto.kernels import backend_for
 from fastproto.kernels.cpp import INSTRUCTION_SETS
 
 HAS_GPU = torch.cuda.is_available()
@@ -27,6 +28,18 @@ def device(request, monkeypatch):
         pytest.importorskip("triton")
     monkeypatch.setenv("FASTPROTO_BACKEND", request.param)
     return torch.device("cuda" if request.param == "triton" and HAS_GPU else "cpu")
+
+
+@pytest.fixture(params=["direct", "by table"])
+def route(request, monkeypatch):
+    """Each of the two ways in which the C++ kernels score episodes, whatever it costs."""
+    kernels = {"device", "hardware"} & set(request.fixturenames)
+    if request.param == "by table" and not backend_for(
+        request.getfixturevalue(*kernels)
+    ).name.startswith("C++"):
+        pytest.skip("only the C++ kernels use a table")
+    step = 0 if request.param == "direct" else 250
+    monkeypatch.setattr("fastproto.kernels.cpp.tabulating_step", lambda *_: step)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

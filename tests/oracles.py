@@ -136,3 +136,15 @@ def accuracy_and_loss(logits, truth):
     return (logits.argmax(1) == truth).mean(), -log_softmax(logits, 1)[
         np.arange(len(truth)), truth
     ].mean()
+
+
+def literal_episodes(result, k):
+    """Yield each episode's support rows at shot k, their ways, its query rows and theirs."""
+    for support, query in zip(result.indices.support[..., :k], result.indices.query, strict=True):
+        held, asked = support >= 0, query >= 0
+        yield support[held], held.nonzero()[0], query[asked], asked.nonzero()[0]
+
+
+def nearest_mean(support, ways, query):
+    """Return the prototype classifier's logits."""
+    return -cdist(query, [support[ways == way].mean(0) for way in np.unique(ways)], "sqeuclidean")

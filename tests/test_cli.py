@@ -45,7 +45,14 @@ def test_json_is_the_python_result_with_versions():
     )
     base = ("base.npy", "base_labels.npy")
     result = fp.evaluate(
-        BANK, shots=[1, 2, 5], ways=3, episodes=50, seed=4, transform="est+l2", base=base
+        BANK,
+        shots=[1, 2, 5],
+        ways=3,
+        episodes=50,
+        seed=4,
+        transform="est+l2",
+        base=base,
+        interval="fresh",
     )
     assert result.to_dict().items() <= printed.items()
     assert printed["versions"]["fastproto"] == fp.__version__
@@ -134,3 +141,31 @@ def test_matplotlib_and_pandas_load_only_when_asked_for():
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet", "npz"])
+def test_groups_and_a_pool_from_files(suffix):
+    banks, speakers = {}, np.arange(80) % 5
+    for name, rows in (("train", BANK), ("test", BANK + 0.5)):
+        columns = {"label": np.repeat(NAMES, 20), "Speaker": speakers}
+        banks[name] = fp.FeatureBank(rows.flatten(0, 1), columns["label"], groups=speakers)
+        frame = pd.DataFrame(rows.flatten(0, 1).numpy(), columns=list("uvwxyz")).assign(**columns)
+        if suffix == "npz":
+            np.savez(f"{name}.npz", features=rows.flatten(0, 1), **columns)
+        else:
+            order = frame.columns[:: -1 if name == "test" else 1]
+            getattr(frame[order], f"to_{suffix}")(f"{name}.{suffix}")
+    options = "--groups speaker --min-shots 2 --shots 4 --episodes 40 --device cpu --json"
+    line = f"evaluate train.{suffix} --query-pool test.{suffix} {options} --plot-confusion c.png"
+    protocol = {"min_shots": 2, "shots": 4, "episodes": 40, "interval": "fresh", "by_class": True}
+    result = fp.evaluate(banks["train"], query_pool=banks["test"], **protocol)
+    assert result.to_dict().items() <= json.loads(run(line).stdout).items()
+    assert plt.imread("c.png").std() > 0
+
+
+def test_groups_in_a_second_file_and_the_default_interval():
+    np.savetxt("groups.txt", np.arange(80) % 5, "%d")
+    assert "for fresh groups" in run("evaluate bank.csv --groups groups.txt --episodes 9").stdout
+    assert "for fresh rows" in run("compare bank.csv --episodes 9 --queries all").stdout
+    assert "over episodes" in run("evaluate bank.csv --episodes 9 --interval episodes").stdout
+    assert "no one column called 'nobody'" in run("evaluate bank.csv --groups nobody").stderr

@@ -6,6 +6,7 @@ import torch
 from oracles import assert_matches_float64, make_bank
 
 import fastproto as fp
+from fastproto.kernels import cpp
 
 # ways, shots, queries, dim
 SHAPES = [
@@ -23,14 +24,14 @@ SHAPES = [
 
 
 @pytest.mark.parametrize(("ways", "shots", "queries", "dim"), SHAPES)
-def test_shapes(device, ways, shots, queries, dim):
+def test_shapes(device, route, ways, shots, queries, dim):
     bank = make_bank(ways + 1, max(shots) + queries + 1, dim).to(device)
     result = fp.evaluate(bank, ways=ways, shots=shots, queries=queries, episodes=3)
     assert_matches_float64(bank, result)
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_random_shapes(device, seed):
+def test_random_shapes(device, route, seed):
     rng = np.random.default_rng(seed)
     ways, queries, dim = rng.integers(2, 14), rng.integers(1, 20), rng.integers(1, 150)
     shots = rng.choice(np.arange(1, 14), rng.integers(1, 6), replace=False)
@@ -44,7 +45,7 @@ def test_random_shapes(device, seed):
     ("ways", "shots", "queries", "dim"),
     [(1000, [1, 2], 1, 100), (3, [1, 4], 5, 30_001), (90, [1, 2, 3], 3, 800), (4, [400], 9, 50)],
 )
-def test_large_shapes(hardware, ways, shots, queries, dim):
+def test_large_shapes(hardware, route, ways, shots, queries, dim):
     bank = make_bank(ways, max(shots) + queries, dim).to(hardware)
     result = fp.evaluate(bank, ways=ways, shots=shots, queries=queries, episodes=3)
     assert_matches_float64(bank, result)
@@ -82,18 +83,18 @@ HARD = {
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's overflows
 @pytest.mark.parametrize("name", HARD)
-def test_hard_features(device, name):
+def test_hard_features(device, route, name):
     bank = HARD[name](make_bank(4, 8, 40)).to(device)
     assert_matches_float64(bank, fp.evaluate(bank, shots=[1, 3], queries=4, episodes=4))
 
 
 @pytest.mark.parametrize("name", HARD)
-def test_hard_features_over_many_episodes(hardware, name):
+def test_hard_features_over_many_episodes(hardware, route, name):
     bank = HARD[name](make_bank(10, 40, 200)).to(hardware)
     assert_matches_float64(bank, fp.evaluate(bank, shots=[1, 3, 10], episodes=300))
 
 
-def test_near_ties_follow_float64(device):
+def test_near_ties_follow_float64(device, route):
     # Each query is a float32 rounding away from the plane between the two supports.
     support = make_bank(2, 1, 48)
     axis = (support[1] - support[0]).double()
@@ -107,26 +108,26 @@ def test_near_ties_follow_float64(device):
 
 
 @pytest.mark.parametrize("value", [0.0, 0.1, 1e4])
-def test_constant_features_score_exactly_chance(device, value):
+def test_constant_features_score_exactly_chance(device, route, value):
     bank = torch.full((4, 6, 5), value, device=device)
     result = fp.evaluate(bank, shots=[1, 3], queries=2, episodes=2)
     np.testing.assert_array_equal(result.per_episode, 0.25)
     np.testing.assert_allclose(result.loss, np.log(4))
 
 
-def test_one_hot_classes_with_one_query(device):
+def test_one_hot_classes_with_one_query(device, route):
     bank = torch.eye(5, device=device)[:, None].expand(5, 2, 5)
     assert fp.evaluate(bank, shots=1, queries=1, episodes=2).accuracy == [1.0]
 
 
-def test_close_points_far_from_the_origin(device):
+def test_close_points_far_from_the_origin(device, route):
     bank = torch.tensor([[[512695.0]] * 2, [[512804.0]] * 2], device=device)
     result = fp.evaluate(bank, episodes=2)
     assert result.accuracy == [1.0]
     assert result.loss == pytest.approx(0, abs=1e-6)
 
 
-def test_strided_rows_are_read_in_place(device):
+def test_strided_rows_are_read_in_place(device, route):
     wide = make_bank(5, 8, 50).to(device)
     wide[..., :3] = wide[..., 40:] = float("nan")
     bank = fp.FeatureBank(wide[..., 3:40])
@@ -140,6 +141,14 @@ def test_triton_averages_in_several_passes(monkeypatch):
     monkeypatch.setattr(score, "_PROTOTYPE_BYTES", 2 * 4 * 3 * 10)
     bank = make_bank(4, 75, 10).to("cuda" if torch.cuda.is_available() else "cpu")
     assert_matches_float64(bank, fp.evaluate(bank, ways=3, shots=70, queries=5, episodes=5))
+
+
+def test_a_table_is_used_only_where_pairs_of_rows_recur(monkeypatch):
+    steps, choose = [], cpp.tabulating_step
+    monkeypatch.setattr(cpp, "tabulating_step", lambda *x: steps.append(choose(*x)) or steps[-1])
+    for rows in (30, 3000):
+        fp.evaluate(make_bank(8, rows, 256), episodes=1000)
+    assert [step > 0 for step in steps] == [True, False]
 
 
 @pytest.mark.parametrize(

@@ -9,16 +9,18 @@
 #include "scans.h"
 #include "episode_rows.h"
 #include "rescore.h"
+#include "judge.h"
 #include "score.h"
 #include "means.h"
 #include "by_class.h"
 #include "forward.h"
 #include "backward.h"
 #include "project.h"
+#include "tabulate.h"
 #include "descent.h"
 // clang-format on
 
 constexpr Kernels kernels_named(const char* name) {
-  return {name,           score_episodes, forward, backward,   peak_magnitude,
-          add_class_sums, hash_rows,      project, train_heads};
+  return {name,           score_episodes, score_by_table, forward, backward,
+          peak_magnitude, add_class_sums, hash_rows,      project, train_heads};
 }

@@ -1,43 +1,63 @@
-// Each episode's rows, gathered and multiplied by that episode's own
-// directions.
+// Gathered rows, multiplied by a few directions and written row by row.
 
 template <class T>
-inline void project_as(const ProjectJob& job, WorkQueue& queue) {
-  const int64_t dim = job.table.dim, stride = round_up(dim, 16) / kLanes;
-  const int64_t group = GroupProduct<T>::rows_in_group(dim, job.columns);
-  GroupProduct<T> product(dim, job.columns);
-  const std::vector<Real<T>> origin(dim);
-  Buffer<const T*> rows(2 * group);  // this group's, then those that follow it
-  for (int64_t episode, end; queue.take(episode, end);) {
-    for (; episode < end; ++episode) {
-      const Floats* directions =
-          reinterpret_cast<const Floats*>(job.directions) +
-          episode * job.columns * stride;
-      for (int64_t first = episode * job.rows, last = first + job.rows;
-           first < last; first += group) {
-        const int64_t count = std::min(group, last - first);
-        for (int64_t i = 0; i < 2 * group; ++i) {
-          rows[i] = job.table.row<T>(
-              job.numbers[std::min(first + i, job.episodes * job.rows - 1)]);
-        }
-        product.multiply(rows, ceil_div(count, kLanes), origin.data(),
-                         directions, stride, rows + count, group);
-        for (int64_t i = 0; i < count; ++i) {
-          const Floats* products = product.products(i / kLanes);
-          for (int64_t column = 0; column < job.columns; ++column) {
-            job.products[(first + i) * job.columns + column] =
-                products[column][i % kLanes];
-          }
-        }
+class RowProjector {
+ public:
+  RowProjector(const Table& table, const Real<T>* centre, int64_t columns)
+      : table_(table),
+        centre_(centre),
+        columns_(columns),
+        group_(GroupProduct<T>::rows_in_group(table.dim, columns)),
+        product_(table.dim, columns),
+        rows_(2 * group_) {}
+
+  // Writes the products of the rows numbers[first..last - 1], each at place(i).
+  // `numbers` goes on until `end`, and directions are `stride` vectors apart.
+  template <class Place>
+  void project(const int64_t* numbers, int64_t first, int64_t last, int64_t end,
+               const Floats* directions, int64_t stride, Place place) {
+    for (const int64_t columns = columns_; first < last; first += group_) {
+      const int64_t count = std::min(group_, last - first);
+      for (int64_t i = 0; i < 2 * group_; ++i) {
+        rows_[i] = table_.row<T>(numbers[std::min(first + i, end - 1)]);
+      }
+      product_.multiply(rows_, ceil_div(count, kLanes), centre_, directions,
+                        stride, rows_ + count, group_);
+      for (int64_t i = 0; i < count; ++i) {
+        const Floats* products = product_.products(i / kLanes);
+        float* to = place(first + i);
+        for (int64_t column = 0; column < columns; ++column)
+          to[column] = products[column][i % kLanes];
       }
     }
   }
-}
 
+ private:
+  const Table& table_;
+  const Real<T>* centre_;
+  const int64_t columns_, group_;
+  GroupProduct<T> product_;
+  Buffer<const T*> rows_;  // this group's, then those that follow it
+};
+
+// Each episode's rows times that episode's own directions.
 inline void project(const ProjectJob& job, int threads) {
+  const int64_t stride = round_up(job.table.dim, 16) / kLanes;
+  const Floats* directions = reinterpret_cast<const Floats*>(job.directions);
   with_element_type(job.table.dtype, [&](auto element) {
+    using T = decltype(element);
+    const std::vector<Real<T>> origin(job.table.dim);
     share_work(job.episodes, threads, [&](WorkQueue& queue) {
-      project_as<decltype(element)>(job, queue);
+      RowProjector<T> projector(job.table, origin.data(), job.columns);
+      for (int64_t episode, end; queue.take(episode, end);) {
+        for (; episode < end; ++episode) {
+          projector.project(
+              job.numbers, episode * job.rows, (episode + 1) * job.rows,
+              job.episodes * job.rows,
+              directions + episode * job.columns * stride, stride,
+              [&](int64_t i) { return job.products + i * job.columns; });
+        }
+      }
     });
   });
 }

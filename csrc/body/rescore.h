@@ -13,11 +13,10 @@ class Rescorer {
     support_ = support, query_ = query, guesses_ = guesses, summed_ = 0;
   }
 
-  // The correct count and the summed loss of a shot's deferred queries. Shots
-  // come in order.
-  std::pair<int32_t, double> settle(int64_t shot) {
-    int32_t correct = 0;
-    double loss = 0;
+  bool has_doubts(int64_t shot) const { return !doubtful_[shot].empty(); }
+
+  // Adds a shot's deferred queries to its totals. Shots come in order.
+  FASTPROTO_OUTLINE void settle(int64_t shot, int32_t& correct, double& loss) {
     for (const int64_t slot : doubtful_[shot]) {
       sum_supports(job_.shots[shot]);
       measure(job_.pool.row<T>(query_[slot]));
@@ -34,7 +33,6 @@ class Rescorer {
       loss += distances_[label] - *nearest + std::log(mass);
     }
     doubtful_[shot].clear();
-    return {correct, loss};
   }
 
  private:

@@ -1,28 +1,5 @@
-// Whole episodes: gather, average, distances and softmax, for all shots at
-// once.
-//
-// A softmax ignores a common shift, so class j is scored against class 0:
-//   |q - p_j|^2 - |q - p_0|^2 = |p_j|^2 - |p_0|^2 - 2 q.(p_j - p_0),
-// which takes ways - 1 products. Rows are centred on class 0's prototype at the
-// smallest shot. docs/kernels.md explains when a query is doubted and rescored.
-
-// How far float32 may have moved a score near `score`. `size` is |q|^2 +
-// |p_0|^2.
-FASTPROTO_INLINE Floats rounding_error(Floats score, Floats size) {
-  return (size + abs(score)) * 0x1p-19f + 1e-30f;
-}
-
-// The lanes for which float32 cannot vouch. `own` and `rival` score the true
-// class and the nearest other one, and `distance` is about the larger of their
-// distances.
-FASTPROTO_INLINE Ints in_doubt(Floats own, Floats rival, Floats size,
-                               Floats distance) {
-  const Floats error = rounding_error(max(own, rival), size);
-  const Ints decided = (abs(own - rival) > error) & (error < 1e20f);
-  const Ints cancelled =
-      (size > 16 * distance) & (error > 1e-4f) & (rival - own - error < 20);
-  return ~decided | cancelled;
-}
+// Whole episodes, one at a time: gather, average and multiply, for all shots at
+// once. Rows are centred on class 0's prototype at the smallest shot.
 
 // One thread's buffers, and the steps of one episode.
 template <class T>
@@ -39,44 +16,22 @@ class EpisodeScorer {
         differences_(columns_ * vectors_),
         sums_((job.ways + 1) * vectors_),
         counts_(job.ways),
-        margins_(shots_),
-        tallies_(shots_),
         lengths_(job.ways * shots_),
         centre_sum_(job.table.dim),
         centre_(job.table.dim),
-        rescorer_(job) {}
+        judge_(job) {}
 
   void score(int64_t episode) {
-    const int64_t slots = job_.ways * job_.queries;
-    guesses_ = job_.guesses ? job_.guesses + episode * slots * shots_ : nullptr;
-    std::fill_n(&tallies_[0], shots_, Tally{});
     rows_.locate(episode);
     find_centre();
     average_supports();
+    judge_.start(episode, lengths_, 0);
     for (int64_t first = 0; first < rows_.count; first += group_)
       score_group(first);
-    rescorer_.start(job_.support + episode * job_.ways * job_.shots.back(),
-                    job_.query + episode * slots, guesses_);
-    for (int64_t shot = 0; shot < shots_; ++shot) {
-      const auto [correct, loss] = rescorer_.settle(shot);
-      job_.correct[shot * job_.episodes + episode] =
-          correct + int32_t(sum_lanes(tallies_[shot].correct));
-      job_.loss[shot * job_.episodes + episode] =
-          loss + sum_lanes(tallies_[shot].loss);
-    }
+    judge_.finish();
   }
 
  private:
-  // A panel's scores for one shot.
-  struct Margin {
-    Floats own, rival, mass;
-    Floats second;  // of all the classes
-  };
-  // An episode's totals for one shot, lane by lane.
-  struct Tally {
-    Floats correct, loss;
-  };
-
   void find_centre() {
     const int64_t dim = job_.table.dim;
     std::fill_n(&centre_sum_[0], dim, 0.0);
@@ -148,75 +103,10 @@ class EpisodeScorer {
                       vectors_, rows_.upcoming + ahead_begin,
                       ahead_end - ahead_begin);
     for (int64_t panel = 0; panel < panels; ++panel, first += kLanes) {
-      find_margins(first, product_.products(panel));
-      if (guesses_) write_guesses(first, product_.products(panel));
-      tally(first, product_.lengths(panel));
-    }
-  }
-
-  // `first` numbers the panel's first query, and `products` [shots, ways - 1]
-  // become its scores.
-  FASTPROTO_OUTLINE void find_margins(int64_t first, Floats* products) {
-    const int32_t ways = job_.ways;
-    const Ints labels = load<Ints>(rows_.labels + first);
-    const int32_t first_label = std::max(labels[0], 1);
-    const int32_t last_label = std::min(labels[kLanes - 1], ways - 1);
-    for (int64_t shot = 0; shot < shots_; ++shot, products += ways - 1) {
-      const float* lengths = lengths_ + shot * ways;
-      Floats best = {}, second = splat(kInfinity), own = {};
-      for (int32_t way = 1; way < ways; ++way) {
-        const Floats score = products[way - 1] =
-            lengths[way] - lengths[0] - 2 * products[way - 1];
-        second = min(max(best, score), second);
-        best = min(best, score);
-      }
-      Floats mass = exp_nonpositive(best);
-      for (int32_t way = 1; way < ways; ++way)
-        mass += exp_nonpositive(best - products[way - 1]);
-      for (int32_t way = first_label; way <= last_label; ++way) {
-        own = labels == way ? products[way - 1] : own;
-      }
-      margins_[shot] = {own, own == best ? second : best, mass, second};
-    }
-  }
-
-  FASTPROTO_OUTLINE void write_guesses(int64_t first, const Floats* scores) {
-    const int64_t lanes = std::min<int64_t>(kLanes, rows_.count - first),
-                  shots = shots_;
-    const int32_t ways = job_.ways;
-    for (int64_t shot = 0; shot < shots; ++shot, scores += ways - 1) {
-      const Floats best = min(margins_[shot].own, margins_[shot].rival);
-      Ints nearest = {};
-      for (int32_t way = 1; way < ways; ++way)
-        nearest = scores[way - 1] == best ? way : nearest;
-      for (int64_t lane = 0; lane < lanes; ++lane) {
-        guesses_[rows_.slots[first + lane] * shots + shot] = nearest[lane];
-      }
-    }
-  }
-
-  // Adds a panel's decisions and losses to the totals, or defers them.
-  FASTPROTO_OUTLINE void tally(int64_t first, Floats query_lengths) {
-    const Ints present = lane_numbers() < int32_t(rows_.count - first);
-    // At the smallest shot, |q|^2 is the distance to class 0, which makes the
-    // scores absolute.
-    const Floats distance =
-        abs(query_lengths + max(margins_[0].own, margins_[0].rival));
-    for (int64_t shot = 0; shot < shots_; ++shot) {
-      const auto [own, rival, mass, second] = margins_[shot];
-      const Floats size = query_lengths + lengths_[shot * job_.ways];
-      const Floats loss = own - min(own, rival) + log(mass);
-      Ints doubtful = in_doubt(own, rival, size, distance) | ~(loss < 1e36f);
-      if (guesses_)
-        doubtful |= ~(second - min(own, rival) > rounding_error(second, size));
-      doubtful &= present;
-      const Ints trusted = present & ~doubtful;
-      tallies_[shot].correct += (trusted & (own < rival)) ? splat(1) : Floats{};
-      tallies_[shot].loss += trusted ? loss : Floats{};
-      if (!any_lane(doubtful)) continue;
-      for (int lane = 0; lane < kLanes; ++lane) {
-        if (doubtful[lane]) rescorer_.defer(shot, rows_.slots[first + lane]);
-      }
+      const Floats lengths = product_.lengths(panel);
+      judge_.add({product_.products(panel), lengths, lengths,
+                  load<Ints>(rows_.labels + first), rows_.slots + first,
+                  std::min<int64_t>(kLanes, rows_.count - first)});
     }
   }
 
@@ -228,14 +118,11 @@ class EpisodeScorer {
   GroupProduct<T> product_;
   Buffer<Floats> differences_;  // p_j - p_0 [shots, ways - 1, vectors]
   Buffer<Floats> sums_;  // of the supports so far [ways, vectors], and then p_0
-  Buffer<float> counts_;  // of the supports so far [ways]
-  Buffer<Margin> margins_;
-  Buffer<Tally> tallies_;
+  Buffer<float> counts_;   // of the supports so far [ways]
   Buffer<float> lengths_;  // |p|^2 [shots, ways]
   Buffer<double> centre_sum_;
   Buffer<Real<T>> centre_;
-  Rescorer<T> rescorer_;
-  int32_t* guesses_ = nullptr;  // this episode's
+  Judge<T> judge_;
 };
 
 inline void score_episodes(const ScoreJob& job, int threads) {

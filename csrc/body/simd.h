@@ -57,6 +57,15 @@ FASTPROTO_INLINE Ints lane_numbers(std::index_sequence<kLane...>) {
 }
 FASTPROTO_INLINE Ints lane_numbers() { return lane_numbers(kEachLane); }
 
+template <size_t... kLane>
+FASTPROTO_INLINE Floats gather(const float* from, Ints at,
+                               std::index_sequence<kLane...>) {
+  return Floats{from[at[kLane]]...};
+}
+FASTPROTO_INLINE Floats gather(const float* from, Ints at) {
+  return gather(from, at, kEachLane);
+}
+
 template <int kDistance>
 struct Partner {
   static constexpr int at(int lane) { return lane ^ kDistance; }

@@ -62,7 +62,9 @@ class Prototypes(NamedTuple):
     def distances(self, rows: Tensor, unit: float = 1.0) -> Tensor:
         """Return the squared distances [n, columns], in multiples of `unit`."""
         means, ways = self.table.rows, len(self.classes)
-        if not 1e-10 < max(self.table.peak, unit**0.5) < 1e10:  # or the squares leave float32
+        if not all(
+            1e-10 < size < 1e10 for size in (self.table.peak, unit**0.5)
+        ):  # squares must fit
             means, rows = means.double(), rows.double()
         labels = torch.arange(ways, device=rows.device)
         found = prototypical_logits(means, labels, rows, ways=ways, temperature=unit).neg_()

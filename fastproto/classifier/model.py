@@ -72,7 +72,7 @@ class Model:
         given = copy.deepcopy(method.transform)
         chain = given.completed(Moments(bank)).to(bank.device)
         gaps = (
-            torch.empty(0, 0) if given.is_fitted else gaps_by_folds(given, bank, _sampled(bank)[0])
+            torch.empty(0, 0) if given.is_fitted else gaps_by_folds(given, bank)
         )
         rows = chain(bank.read(bank.index.rows()[:1]))[:0]
         numbers = rows.new_empty(0, dtype=torch.int64)

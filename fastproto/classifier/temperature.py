@@ -18,47 +18,54 @@ from fastproto.stats import Moments
 from fastproto.transforms import Chain
 
 MOST_ROWS = 2048  # of evidence; one number is fitted
-_FOLDS = 5
+_FOLDS = 10
 
 
 def gaps_left_out(centroids: Centroids, rows: Tensor, classes: Tensor) -> Tensor:
     """Return the gaps of rows that are in `centroids`, as if each in turn were not."""
     counts = centroids.counts[classes].double()
     usable = counts > 1
-    # Leaving a row out moves its class's mean straight away from it.
-    return _gaps(centroids, rows[usable], classes[usable], (counts / (counts - 1))[usable] ** 2)
+    rows, classes, counts = rows[usable], classes[usable, None], counts[usable, None]
+    if not len(rows):
+        return torch.empty(0, 0)
+    distances = centroids.ready_for(rows).distances(rows).double()
+    # Leaving a row out stretches its squared distance by (n / (n - 1))^2. A mean of n - 1 rows is
+    # noisier than its rivals', though, and a new row would be nearer by (n^2 - 1) / n^2.
+    return _as_gaps(distances, classes, distances.gather(1, classes) * (counts + 1) / (counts - 1))
 
 
-def gaps_by_folds(chain: Chain, bank: FeatureBank, wanted: np.ndarray) -> Tensor:
-    """Return the gaps of rows `wanted`, under a `chain` that is fitted without them.
+def gaps_by_folds(chain: Chain, bank: FeatureBank) -> Tensor:
+    """Return the gaps of some rows, under a `chain` that is fitted without them.
 
     A fitted transform tells its own rows apart far better than new ones, and leaving a row out of
     its class's mean would not undo that.
     """
-    index, gaps = bank.index, []
+    index, gaps, room = bank.index, [], MOST_ROWS
     rows, classes = index.rows(), index.class_of_rows(len(bank.table.rows))
     folds = np.full(len(classes), -1)
-    # Consecutive rows of a class fall in different folds, and a class's only row in none.
-    folds[rows] = np.where(
-        np.repeat(index.sizes, index.sizes) > 1, np.arange(len(rows)) % _FOLDS, -1
-    )
-    for fold in np.unique(folds[wanted][folds[wanted] >= 0]):
+    # A fold takes about the same share of every class, but never a class's only row.
+    places = np.arange(len(rows)) - np.repeat(index.sizes.cumsum() - index.sizes, index.sizes)
+    folds[rows] = np.where(np.repeat(index.sizes, index.sizes) > 1, places % _FOLDS, -1)
+    for fold in range(folds.max() + 1):
+        held = rows[folds[rows] == fold]
+        held = held[:: math.ceil(len(held) / MOST_ROWS)]
         rest = copy.copy(bank)
         rest.index = index.without(folds == fold)
-        fitted, held = chain.completed(Moments(rest)), wanted[folds[wanted] == fold]
-        after = Moments(rest, fitted)
+        after = Moments(rest, chain.completed(Moments(rest)))
         centroids = Centroids(after.means * after.counts[:, None], after.counts.long())
-        own = torch.from_numpy(classes[held]).to(after.device)
-        gaps.append(_gaps(centroids, after.read(held), own, 1.0))
-    return torch.cat(gaps) if gaps else torch.empty(0, len(index), dtype=torch.float64)
+        own, tested = torch.from_numpy(classes[held, None]).to(after.device), after.read(held)
+        distances = centroids.ready_for(tested).distances(tested).double()
+        # The fold took more rows from some classes than others, leaving their means noisier.
+        spread = (distances.gather(1, own) / (1 + 1 / after.counts[own])).mean()
+        distances -= spread * (1 / after.counts - 1 / torch.from_numpy(index.sizes).to(after.counts))
+        gaps.append(_as_gaps(distances, own, distances.gather(1, own)))
+        if (room := room - len(held)) < MOST_ROWS / 2:
+            break
+    return torch.cat(gaps) if gaps else torch.empty(0, 0)
 
 
-def _gaps(centroids: Centroids, rows: Tensor, classes: Tensor, stretch: Tensor | float) -> Tensor:
-    if not len(rows):
-        return centroids.sums.new_empty(0, len(centroids.counts))
-    distances = centroids.ready_for(rows).distances(rows).double()
-    own = distances.gather(1, classes[:, None])[:, 0] * stretch
-    return distances.sub_(own[:, None]).scatter_(1, classes[:, None], math.nan)
+def _as_gaps(distances: Tensor, classes: Tensor, own: Tensor) -> Tensor:
+    return distances.sub_(own).scatter_(1, classes, math.nan)
 
 
 def fit_temperature(evidence: Sequence[Tensor]) -> float | None:

@@ -1,5 +1,6 @@
 """Calls into the C++ kernels of csrc/."""
 
+import functools
 from typing import NamedTuple
 
 import torch  # before the extension, which then shares torch's OpenMP runtime
@@ -7,8 +8,9 @@ from torch import Tensor
 
 from fastproto import _native
 from fastproto.kernels.batch import Batch, checked_temperature
-from fastproto.kernels.reference import ClassTensors, Gradients, LossKernels, Table
+from fastproto.kernels.reference import ClassTensors, Gradients, LossKernels, Plan, Table, Workload
 from fastproto.kernels.reference_descent import Descent
+from fastproto.kernels.tabulating import tabulating_step
 
 INSTRUCTION_SETS = {kernels.name: kernels for kernels in _native.instruction_sets()}
 DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 3}
@@ -22,11 +24,15 @@ class CppBackend(LossKernels):
     def peak_magnitude(self, rows: Tensor) -> float:
         return self._kernels.peak_magnitude(_describe(rows), torch.get_num_threads())
 
-    def episodes_per_call(self, ways: int, shots: tuple[int, ...], queries: int, dim: int) -> int:
+    def plan(self, work: Workload, dim: int) -> Plan:
+        if step := tabulating_step(work, dim):
+            return Plan(functools.partial(self.score_by_table, work), step)
+        _, ways, shots, queries, *_ = work
         rows = ways * (shots[-1] + queries)
         multiply_adds = (ways * queries * ways * len(shots) + 16 * rows) * (dim + 32)
         # Each thread gets about a tenth of a second's work, or a megabyte of indices.
-        return torch.get_num_threads() * max(1, min(2**32 // multiply_adds, 2**17 // rows))
+        each = max(1, min(2**32 // multiply_adds, 2**20 // work.bytes_each))
+        return Plan(self.score_episodes, torch.get_num_threads() * each)
 
     def sample_episodes(
         self,
@@ -49,24 +55,26 @@ class CppBackend(LossKernels):
         shots: tuple[int, ...],
         guesses: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        episodes, ways, queries = query.shape
-        correct = query.new_empty((len(shots), episodes), dtype=torch.int32)
-        loss = torch.empty_like(correct, dtype=torch.float64)
-        self._kernels.score_episodes(
-            _describe(table.rows),
-            _describe(pool.rows),
-            support.data_ptr(),
-            query.data_ptr(),
-            episodes,
-            ways,
-            queries,
-            shots,
-            correct.data_ptr(),
-            loss.data_ptr(),
-            _address(guesses),
-            torch.get_num_threads(),
+        job, totals = _score_job(table, pool, support, query, shots, guesses)
+        self._kernels.score_episodes(job, torch.get_num_threads())
+        return totals
+
+    def score_by_table(
+        self,
+        work: Workload,
+        table: Table,
+        pool: Table,
+        support: Tensor,
+        query: Tensor,
+        shots: tuple[int, ...],
+        guesses: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        job, totals = _score_job(table, pool, support, query, shots, guesses)
+        centre, classes = _typical_row(table.rows, work.classes), _classes(work.classes)
+        self._kernels.score_by_table(
+            job, classes, _classes(work.pool_classes), centre.data_ptr(), torch.get_num_threads()
         )
-        return correct, loss
+        return totals
 
     def add_class_sums(self, rows: Tensor, classes: Tensor, sums: Tensor) -> None:
         addresses = classes.data_ptr(), sums.data_ptr()
@@ -149,6 +157,33 @@ def sample_apart(
     job = _sample_job(classes, key, first, support, query)
     stuck = _native.sample_apart(job, described, attempts, torch.get_num_threads())
     return None if stuck < 0 else stuck
+
+
+def _typical_row(rows: Tensor, classes: ClassTensors) -> Tensor:
+    """Return the median, by channel, of a few rows spread over the classes. It shuns outliers."""
+    turns = torch.arange(31)
+    chosen = turns * len(classes.sizes) // len(turns)
+    places = classes.starts[chosen] + turns % classes.sizes[chosen]
+    sample = rows[places if classes.members is None else classes.members[places]]
+    return sample.to(torch.promote_types(rows.dtype, torch.float32)).median(0).values
+
+
+def _score_job(
+    table: Table,
+    pool: Table,
+    support: Tensor,
+    query: Tensor,
+    shots: tuple[int, ...],
+    guesses: Tensor | None,
+) -> tuple[_native.ScoreJob, tuple[Tensor, Tensor]]:
+    episodes, ways, queries = query.shape
+    correct = query.new_zeros((len(shots), episodes), dtype=torch.int32)
+    loss = torch.zeros_like(correct, dtype=torch.float64)
+    job = _native.ScoreJob(
+        _describe(table.rows), _describe(pool.rows), support.data_ptr(), query.data_ptr(),
+        episodes, ways, queries, shots, correct.data_ptr(), loss.data_ptr(), _address(guesses),
+    )  # fmt: skip
+    return job, (correct, loss)
 
 
 def _classes(classes: ClassTensors) -> _native.Classes:

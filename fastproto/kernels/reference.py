@@ -1,6 +1,7 @@
 """Every op in plain torch: the kernels' specification, and the path for devices without kernels."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -29,6 +30,31 @@ class ClassTensors(NamedTuple):
     sizes: Tensor
 
 
+class Workload(NamedTuple):
+    """A whole call's episodes. Each way takes its rows from one class of each set."""
+
+    episodes: int
+    ways: int
+    shots: tuple[int, ...]  # ascending
+    queries: int
+    guess: bool
+    classes: ClassTensors
+    pool_classes: ClassTensors
+
+    @property
+    def bytes_each(self) -> int:
+        """Of one episode's row numbers and guesses."""
+        slots = self.shots[-1] + self.queries
+        return self.ways * (8 * slots + 4 * self.guess * self.queries * len(self.shots))
+
+
+class Plan(NamedTuple):
+    """`score` is `score_episodes` or a faster equal, to call on `step` episodes at a time."""
+
+    score: Callable[..., tuple[Tensor, Tensor]]
+    step: int
+
+
 class Backend:
     """The reference back end. The others override its ops with kernels."""
 
@@ -38,9 +64,11 @@ class Backend:
         """Return the largest magnitude in `rows`, which is not finite if any element is not."""
         return torch.linalg.vector_norm(rows, math.inf).item()
 
-    def episodes_per_call(self, ways: int, shots: tuple[int, ...], queries: int, dim: int) -> int:
-        """Return how many episodes to take at a time, to bound memory and the wait for Ctrl-C."""
-        return max(1, 2**24 // (ways * ((shots[-1] + queries) * dim + ways * queries)))
+    def plan(self, work: Workload, dim: int) -> Plan:
+        """Return how to score a workload: in steps that bound memory and the wait for Ctrl-C."""
+        _, ways, shots, queries, *_ = work
+        each = ways * ((shots[-1] + queries) * dim + ways * queries)
+        return Plan(self.score_episodes, max(1, 2**24 // each))
 
     def sample_episodes(
         self,

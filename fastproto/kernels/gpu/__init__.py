@@ -6,18 +6,20 @@ from torch import Tensor
 from fastproto.kernels.batch import Batch
 from fastproto.kernels.gpu import loss_backward, loss_forward, sample, score
 from fastproto.kernels.gpu.descent import train_heads
-from fastproto.kernels.reference import ClassTensors, Gradients, LossKernels, Table
+from fastproto.kernels.reference import ClassTensors, Gradients, LossKernels, Plan, Table, Workload
 from fastproto.kernels.reference_descent import Descent
 
 
 class TritonBackend(LossKernels):
     name = "Triton"
 
-    def episodes_per_call(self, ways: int, shots: tuple[int, ...], queries: int, dim: int) -> int:
-        rows = ways * (shots[-1] + queries)
+    def plan(self, work: Workload, dim: int) -> Plan:
+        _, ways, shots, queries, *_ = work
         multiply_adds = ways * queries * ways * len(shots) * dim
-        # A call ends in a copy to the host, so it is as long as 20 MB of indices allow.
-        return max(1, min(2**42 // multiply_adds, 2_500_000 // rows))
+        # A call ends in a copy to the host, so it is as long as 64 MB of indices allow.
+        return Plan(
+            self.score_episodes, max(1, min(2**42 // multiply_adds, 2**26 // work.bytes_each))
+        )
 
     def sample_episodes(
         self,
