@@ -1,5 +1,4 @@
-// A batch of episodes for the differentiable ops. fastproto/kernels/batch.py is
-// its other half.
+// A batch of episodes for the differentiable ops. fastproto/kernels/batch.py is its other half.
 #pragma once
 
 #include <cstdint>
@@ -28,8 +27,7 @@ struct LabelledRows {
   }
 };
 
-// The padded row length, and where each part of the saved state begins; centres
-// come first.
+// The padded row length, and where each part of the saved state begins; centres come first.
 struct Layout {
   int64_t width, means, classes, queries, values, partials, totals;
 };
@@ -72,30 +70,25 @@ struct Saved {
     counted = base + at.totals;
   }
 
-  Real *centre, *means, *counts, *mean_lengths, *lengths, *nearest, *masses,
-      *values;
+  Real *centre, *means, *counts, *mean_lengths, *lengths, *nearest, *masses, *values;
   Real *losses, *correct, *counted;
 };
 
-// The queries that are not padding: episode e has rows[starts[e]] to
-// rows[starts[e + 1] - 1].
+// The queries that are not padding: episode e has rows[starts[e]] to rows[starts[e + 1] - 1].
 struct RealQueries {
   explicit RealQueries(const Batch& batch);
   std::vector<int64_t> starts, rows;
 };
 
-// Returns each class's supports [episodes, ways]. Throws std::invalid_argument
-// for a bad label.
+// Returns each class's supports [episodes, ways]. Throws std::invalid_argument for a bad label.
 std::vector<int64_t> count_supports(const Batch& batch);
 
-// Replaces, in place, each episode's labels by their places among its sorted
-// support labels, and returns the most classes in an episode. Throws for a
-// query label that no support has.
-int64_t renumber(int64_t episodes, int64_t* labels, int64_t supports,
-                 int64_t* asked, int64_t queries);
+// Replaces, in place, each episode's labels by their places among its sorted support labels, and
+// returns the most classes in an episode. Throws for a query label that no support has.
+int64_t renumber(int64_t episodes, int64_t* labels, int64_t supports, int64_t* asked,
+                 int64_t queries);
 
-// Asks for huge pages under a large, untouched array, whose first use then
-// costs far less.
+// Asks for huge pages under a large, untouched array, whose first use then costs far less.
 void prefer_huge_pages(void* data, int64_t bytes);
 
 }  // namespace fastproto

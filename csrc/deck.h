@@ -1,5 +1,4 @@
-// Counter-based random numbers, and shuffles that cost only as much as the
-// cards that they deal.
+// Counter-based random numbers, and shuffles that cost only as much as the cards that they deal.
 #pragma once
 
 #include <cstdint>
@@ -23,21 +22,18 @@ class Deck {
     std::iota(cards_.begin(), cards_.end(), 0);
   }
 
-  // Hands the cards 0..size - 1 to `take`, shuffled, for as long as `wants`
-  // more.
+  // Hands the cards 0..size - 1 to `take`, shuffled, for as long as `wants` more.
   template <class Wants, class Take>
   void deal(uint64_t key, int64_t size, Wants wants, Take take) {
     uint32_t *cards = cards_.data(), *drawn = drawn_.data();
     int64_t count = 0;
     for (; count < size && wants(count); ++count) {
-      const uint64_t pick =
-          count + ((random_word(key, count) >> 32) * (size - count) >> 32);
+      const uint64_t pick = count + ((random_word(key, count) >> 32) * (size - count) >> 32);
       drawn[count] = cards[pick];
       cards[pick] = cards[count];
       take(drawn[count]);
     }
-    // Put the deck back in order. A place past `count` was disturbed only if
-    // its card was drawn.
+    // Put the deck back in order. A place past `count` was disturbed only if its card was drawn.
     for (int64_t slot = 0; slot < count; ++slot) {
       cards[slot] = slot;
       cards[drawn[slot]] = drawn[slot];

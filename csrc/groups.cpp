@@ -1,9 +1,8 @@
 // Episodes that keep groups apart.
 //
-// Way by way, the groups of random rows are held out until they hold enough
-// queries. A group is passed over if some way of the episode needs it for
-// supports. Queries then come from the held groups and supports from all the
-// others, so the supports are as varied as the data allows.
+// Way by way, the groups of random rows are held out until they hold enough queries. A group is
+// passed over if some way of the episode needs it for supports. Queries then come from the held
+// groups and supports from all the others, so the supports are as varied as the data allows.
 #include "deck.h"
 #include "sampler.h"
 #include "threads.h"
@@ -25,14 +24,13 @@ class Dealer {
   // Returns -1, or the class that stood in the way of the last attempt.
   int64_t deal(int64_t episode, int64_t attempts) {
     const uint64_t key = random_word(job_.key, job_.first_episode + episode);
-    deck_.draw(random_word(key, 0), job_.classes.count, job_.ways,
-               chosen_.data(), [](int64_t card) { return card; });
+    deck_.draw(random_word(key, 0), job_.classes.count, job_.ways, chosen_.data(),
+               [](int64_t card) { return card; });
     for (int64_t way = 0; way < job_.ways; ++way) {
       way_of_[chosen_[way]] = way;
       ways_[way].spare = job_.classes.sizes[chosen_[way]] - job_.shots;
     }
-    // A dead end may be an earlier way's doing, so each attempt starts from the
-    // way that met it.
+    // A dead end may be an earlier way's doing, so each attempt starts from the way that met it.
     int64_t stuck = 0, attempt = 0;
     do {
       release(0);
@@ -50,7 +48,7 @@ class Dealer {
   static constexpr int kTriesForOneWay = 32;
 
   struct Way {
-    int64_t spare;  // rows that its supports can still do without
+    int64_t spare;                   // rows that its supports can still do without
     std::vector<const Cell*> cells;  // the held ones
     std::vector<int64_t> ends{0};    // their running count of queries, from 0
   };
@@ -60,8 +58,7 @@ class Dealer {
     for (int64_t turn = 0; turn < job_.ways; ++turn) {
       const int64_t way = (first + turn) % job_.ways;
       const size_t kept = held_.size();
-      for (int tries = 0;
-           !hold_for(random_word(key, turn * kTriesForOneWay + tries), way);) {
+      for (int tries = 0; !hold_for(random_word(key, turn * kTriesForOneWay + tries), way);) {
         const bool had_choices = held_.size() > kept;
         release(kept);
         if (!had_choices || ++tries == kTriesForOneWay) return way;
@@ -71,34 +68,26 @@ class Dealer {
   }
 
   bool hold_for(uint64_t key, int64_t way) {
-    auto is_short = [&](int64_t = 0) {
-      return ways_[way].ends.back() < job_.queries;
-    };
-    deck_.deal(key, groups_.pool.sizes[chosen_[way]], is_short,
-               [&](int64_t card) {
-                 const int64_t group =
-                     groups_.of_queries[groups_.pool.row(chosen_[way], card)];
-                 if (!is_held_[group] && can_spare(group)) hold(group);
-               });
+    auto is_short = [&](int64_t = 0) { return ways_[way].ends.back() < job_.queries; };
+    deck_.deal(key, groups_.pool.sizes[chosen_[way]], is_short, [&](int64_t card) {
+      const int64_t group = groups_.of_queries[groups_.pool.row(chosen_[way], card)];
+      if (!is_held_[group] && can_spare(group)) hold(group);
+    });
     return !is_short();
   }
 
   // Calls visit(way, cell) for the group's cells in this episode's classes.
   template <class Visit>
   void for_each_cell(int64_t group, Visit visit) {
-    for (int64_t i = groups_.first_cells[group];
-         i < groups_.first_cells[group + 1]; ++i) {
+    for (int64_t i = groups_.first_cells[group]; i < groups_.first_cells[group + 1]; ++i) {
       const Cell& cell = groups_.cells[i];
-      if (const int64_t way = way_of_[cell.number]; way >= 0)
-        visit(ways_[way], cell);
+      if (const int64_t way = way_of_[cell.number]; way >= 0) visit(ways_[way], cell);
     }
   }
 
   bool can_spare(int64_t group) {
     bool can = true;
-    for_each_cell(group, [&](Way& way, const Cell& cell) {
-      can &= cell.supports <= way.spare;
-    });
+    for_each_cell(group, [&](Way& way, const Cell& cell) { can &= cell.supports <= way.spare; });
     return can;
   }
 
@@ -127,16 +116,13 @@ class Dealer {
   // `place` numbers the way among those of all the job's episodes.
   void draw_rows(uint64_t key, int64_t way, int64_t place) {
     const Way& held = ways_[way];
-    deck_.draw(
-        random_word(key, 0), held.ends.back(), job_.queries,
-        job_.query + place * job_.queries, [&](int64_t card) {
-          const auto start =
-              std::upper_bound(held.ends.begin(), held.ends.end(), card) - 1;
-          const Cell* cell = held.cells[start - held.ends.begin()];
-          return groups_.by_cell[cell->first + card - *start];
-        });
-    int64_t *support = job_.support + place * job_.shots,
-            *full = support + job_.shots;
+    deck_.draw(random_word(key, 0), held.ends.back(), job_.queries,
+               job_.query + place * job_.queries, [&](int64_t card) {
+                 const auto start = std::upper_bound(held.ends.begin(), held.ends.end(), card) - 1;
+                 const Cell* cell = held.cells[start - held.ends.begin()];
+                 return groups_.by_cell[cell->first + card - *start];
+               });
+    int64_t *support = job_.support + place * job_.shots, *full = support + job_.shots;
     deck_.deal(
         random_word(key, 1), job_.classes.sizes[chosen_[way]],
         [&](int64_t) { return support < full; },
@@ -158,17 +144,14 @@ class Dealer {
 
 }  // namespace
 
-int64_t sample_apart(const SampleJob& job, const Groups& groups,
-                     int64_t attempts, int threads) {
-  const int64_t largest =
-      std::max(job.classes.largest_deck(), groups.pool.largest_deck());
+int64_t sample_apart(const SampleJob& job, const Groups& groups, int64_t attempts, int threads) {
+  const int64_t largest = std::max(job.classes.largest_deck(), groups.pool.largest_deck());
   std::atomic<int64_t> failed{-1};
   share_work(job.episodes, threads, [&](WorkQueue& queue) {
     Dealer dealer(job, groups, largest);
     for (int64_t episode, end; queue.take(episode, end);) {
       for (; episode < end && failed < 0; ++episode) {
-        if (const int64_t stuck = dealer.deal(episode, attempts); stuck >= 0)
-          failed = stuck;
+        if (const int64_t stuck = dealer.deal(episode, attempts); stuck >= 0) failed = stuck;
       }
     }
   });

@@ -1,9 +1,8 @@
 // What each instruction set provides, and the jobs that its kernels take.
 #pragma once
 
-// Every library header that the body needs comes in here, ahead of a target's
-// pragma. Included after it, their inline functions would be built for that
-// target and then shared with the others.
+// Every library header that the body needs comes in here, ahead of a target's pragma. Included
+// after it, their inline functions would be built for that target and then shared with the others.
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -23,9 +22,8 @@ namespace fastproto {
 
 struct ScoreJob {
   Table table,
-      pool;  // of the supports and of the queries, alike in type and width
-  const int64_t* support;  // [episodes, ways, max(shots)] row numbers, or -1
-                           // past the first
+      pool;                // of the supports and of the queries, alike in type and width
+  const int64_t* support;  // [episodes, ways, max(shots)] row numbers, or -1 past the first
   const int64_t* query;    // [episodes, ways, queries] row numbers, or -1
   int64_t episodes, ways, queries;
   std::vector<int64_t> shots;  // ascending
@@ -37,17 +35,15 @@ struct ScoreJob {
 // What scoring from a table of products needs besides.
 struct TableJob {
   Classes classes, pool_classes;  // alike in number and order
-  const void*
-      centre;      // [dim], float64 for rows of float64 and otherwise float32
-  void (*poll)();  // called now and then on the calling thread; it may throw
+  const void* centre;             // [dim], float64 for rows of float64 and otherwise float32
+  void (*poll)();                 // called now and then on the calling thread; it may throw
 };
 
 struct ProjectJob {
   Table table;
   const int64_t* numbers;  // [episodes, rows]
   int64_t episodes, rows;
-  const float* directions;  // [episodes, columns, dim padded to 16], on a
-                            // 64-byte boundary
+  const float* directions;  // [episodes, columns, dim padded to 16], on a 64-byte boundary
   int64_t columns;
   float* products;  // out [episodes, rows, columns]
 };
@@ -68,10 +64,8 @@ struct Kernels {
   void (*forward)(const Batch&, void* output, void* accuracy, int threads);
   void (*backward)(const Batch&, const Gradients&, int threads);
   double (*peak_magnitude)(const Table&, int threads);
-  void (*add_class_sums)(const Table&, const int64_t* classes, double* sums,
-                         int threads);
-  void (*hash_rows)(const Table&, const uint32_t* multipliers, uint64_t* hashes,
-                    int threads);
+  void (*add_class_sums)(const Table&, const int64_t* classes, double* sums, int threads);
+  void (*hash_rows)(const Table&, const uint32_t* multipliers, uint64_t* hashes, int threads);
   void (*project)(const ProjectJob&, int threads);
   void (*train_heads)(const DescentJob&, int threads);
 };

@@ -15,14 +15,13 @@ void sample_episodes(const SampleJob& job, int64_t stream, int threads) {
       int64_t* query = job.query + episode * job.ways * job.queries;
       for (; episode < end; ++episode) {
         const uint64_t key = random_word(job.key, job.first_episode + episode);
-        deck.draw(random_word(key, 0), job.classes.count, job.ways,
-                  chosen.data(), [](int64_t card) { return card; });
+        deck.draw(random_word(key, 0), job.classes.count, job.ways, chosen.data(),
+                  [](int64_t card) { return card; });
         for (int64_t way = 0; way < job.ways; ++way) {
           const int64_t number = chosen[way];
-          deck.draw(
-              random_word(key, 1 + stream * job.ways + way),
-              job.classes.sizes[number], rows.size(), rows.data(),
-              [&](int64_t card) { return job.classes.row(number, card); });
+          deck.draw(random_word(key, 1 + stream * job.ways + way), job.classes.sizes[number],
+                    rows.size(), rows.data(),
+                    [&](int64_t card) { return job.classes.row(number, card); });
           query = std::copy_n(rows.begin(), job.queries, query);
           support = std::copy_n(rows.begin() + job.queries, job.shots, support);
         }

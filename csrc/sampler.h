@@ -1,5 +1,4 @@
-// Counter-based episode sampling. fastproto/kernels/reference.py is the
-// specification.
+// Counter-based episode sampling. fastproto/kernels/reference.py is the specification.
 #pragma once
 
 #include <algorithm>
@@ -8,18 +7,15 @@
 namespace fastproto {
 
 struct Classes {
-  const int64_t*
-      members;  // row numbers, class after class; null stands for 0, 1, 2, ...
-  const int64_t* starts;  // [count] where each class begins in `members`
-  const int64_t* sizes;   // [count]
+  const int64_t* members;  // row numbers, class after class; null stands for 0, 1, 2, ...
+  const int64_t* starts;   // [count] where each class begins in `members`
+  const int64_t* sizes;    // [count]
   int64_t count;
 
   int64_t row(int64_t number, int64_t place) const {
     return members ? members[starts[number] + place] : starts[number] + place;
   }
-  int64_t largest_deck() const {
-    return std::max(count, *std::max_element(sizes, sizes + count));
-  }
+  int64_t largest_deck() const { return std::max(count, *std::max_element(sizes, sizes + count)); }
 };
 
 struct SampleJob {
@@ -41,7 +37,7 @@ struct Cell {
 };
 
 struct Groups {
-  Classes pool;  // from which queries come; may be the job's own
+  Classes pool;                             // from which queries come; may be the job's own
   const int64_t *of_supports, *of_queries;  // each row's group
   const int64_t* first_cells;               // [count + 1]
   const Cell* cells;                        // group after group
@@ -49,9 +45,8 @@ struct Groups {
   int64_t count;
 };
 
-// Deals episodes in which no group holds both a support and a query. Returns
-// -1, or a class whose groups would not divide in `attempts` tries.
-int64_t sample_apart(const SampleJob& job, const Groups& groups,
-                     int64_t attempts, int threads);
+// Deals episodes in which no group holds both a support and a query. Returns -1, or a class whose
+// groups would not divide in `attempts` tries.
+int64_t sample_apart(const SampleJob& job, const Groups& groups, int64_t attempts, int threads);
 
 }  // namespace fastproto

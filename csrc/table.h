@@ -1,5 +1,4 @@
-// A matrix of features as the kernels see it, and the element types that it can
-// hold.
+// A matrix of features as the kernels see it, and the element types that it can hold.
 #pragma once
 
 #include <cstdint>
@@ -43,11 +42,7 @@ auto with_element_type(Dtype dtype, Visit visit) {
   }
 }
 
-constexpr int64_t ceil_div(int64_t count, int64_t step) {
-  return (count + step - 1) / step;
-}
-constexpr int64_t round_up(int64_t count, int64_t step) {
-  return ceil_div(count, step) * step;
-}
+constexpr int64_t ceil_div(int64_t count, int64_t step) { return (count + step - 1) / step; }
+constexpr int64_t round_up(int64_t count, int64_t step) { return ceil_div(count, step) * step; }
 
 }  // namespace fastproto

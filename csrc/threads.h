@@ -20,8 +20,7 @@ namespace fastproto {
 class WorkQueue {
  public:
   WorkQueue(int64_t count, int threads)
-      : count_(count),
-        run_(std::max<int64_t>(1, count / (threads * int64_t{16}))) {}
+      : count_(count), run_(std::max<int64_t>(1, count / (threads * int64_t{16}))) {}
 
   bool take(int64_t& begin, int64_t& end) {
     begin = next_.fetch_add(run_, std::memory_order_relaxed);
@@ -50,14 +49,12 @@ void share_work(int64_t count, int threads, Worker worker) {
     }
   };
 #ifdef _OPENMP
-  // This is torch's own pool. A smaller team would make libgomp end the spare
-  // threads.
+  // This is torch's own pool. A smaller team would make libgomp end the spare threads.
 #pragma omp parallel num_threads(threads)
   guarded();
 #else
   std::vector<std::thread> helpers;
-  for (int64_t i = 1; i < std::min<int64_t>(threads, count); ++i)
-    helpers.emplace_back(guarded);
+  for (int64_t i = 1; i < std::min<int64_t>(threads, count); ++i) helpers.emplace_back(guarded);
   guarded();
   for (std::thread& helper : helpers) helper.join();
 #endif

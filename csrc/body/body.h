@@ -1,6 +1,5 @@
-// The one kernel body. Each file in targets/ includes it inside a namespace of
-// its own, after defining kLanes (floats in a vector), kRegisters, load_halves
-// and repeat_quad.
+// The one kernel body. Each file in targets/ includes it inside a namespace of its own, after
+// defining kLanes (floats in a vector), kRegisters, load_halves and repeat_quad.
 
 // clang-format off
 #include "simd.h"

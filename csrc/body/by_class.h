@@ -11,8 +11,7 @@ FASTPROTO_INLINE double sum_of(const double* values, int64_t count) {
 
 FASTPROTO_INLINE float least_of(const float* values, int64_t count) {
   Floats least = splat(kInfinity);
-  for (int64_t at = 0; at < count; at += kLanes)
-    least = min(widen(values + at), least);
+  for (int64_t at = 0; at < count; at += kLanes) least = min(widen(values + at), least);
   return min_lanes(least);
 }
 FASTPROTO_INLINE double least_of(const double* values, int64_t count) {
@@ -20,23 +19,18 @@ FASTPROTO_INLINE double least_of(const double* values, int64_t count) {
 }
 
 // weights = exp((nearest - values) * coldness)
-FASTPROTO_INLINE void exponentiate(const float* values, int64_t count,
-                                   float nearest, float coldness,
-                                   float* weights) {
+FASTPROTO_INLINE void exponentiate(const float* values, int64_t count, float nearest,
+                                   float coldness, float* weights) {
   for (int64_t at = 0; at < count; at += kLanes) {
-    store(weights + at,
-          exp_nonpositive((nearest - widen(values + at)) * coldness));
+    store(weights + at, exp_nonpositive((nearest - widen(values + at)) * coldness));
   }
 }
-FASTPROTO_INLINE void exponentiate(const double* values, int64_t count,
-                                   double nearest, double coldness,
-                                   double* weights) {
-  for (int64_t i = 0; i < count; ++i)
-    weights[i] = std::exp((nearest - values[i]) * coldness);
+FASTPROTO_INLINE void exponentiate(const double* values, int64_t count, double nearest,
+                                   double coldness, double* weights) {
+  for (int64_t i = 0; i < count; ++i) weights[i] = std::exp((nearest - values[i]) * coldness);
 }
 
-// Calls visit(i) for i < count, in a form that becomes whole vectors with no
-// remainder.
+// Calls visit(i) for i < count, in a form that becomes whole vectors with no remainder.
 template <class Visit>
 FASTPROTO_INLINE void for_each_class(int64_t count, Visit visit) {
   const int32_t whole = count / kLanes * kLanes;

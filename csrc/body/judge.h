@@ -2,32 +2,25 @@
 //
 // A softmax ignores a common shift, so class j is scored against class 0:
 //   |q - p_j|^2 - |q - p_0|^2 = |p_j|^2 - |p_0|^2 - 2 q.(p_j - p_0),
-// which takes ways - 1 products. docs/kernels.md explains when a query is
-// doubted and rescored.
+// which takes ways - 1 products. docs/kernels.md explains when a query is doubted and rescored.
 
-// How far float32 may have moved a score near `score`. `size` is |q|^2 +
-// |p_0|^2.
+// How far float32 may have moved a score near `score`. `size` is |q|^2 + |p_0|^2.
 FASTPROTO_INLINE Floats rounding_error(Floats score, Floats size) {
   return (size + abs(score)) * 0x1p-19f + 1e-30f;
 }
 
-// The lanes for which float32 cannot vouch. `own` and `rival` score the true
-// class and the nearest other one, and `distance` is about the larger of their
-// distances.
-FASTPROTO_INLINE Ints in_doubt(Floats own, Floats rival, Floats size,
-                               Floats distance) {
+// The lanes for which float32 cannot vouch. `own` and `rival` score the true class and the nearest
+// other one, and `distance` is about the larger of their distances.
+FASTPROTO_INLINE Ints in_doubt(Floats own, Floats rival, Floats size, Floats distance) {
   const Floats error = rounding_error(max(own, rival), size);
   const Ints decided = (abs(own - rival) > error) & (error < 1e20f);
-  const Ints cancelled =
-      (size > 16 * distance) & (error > 1e-4f) & (rival - own - error < 20);
+  const Ints cancelled = (size > 16 * distance) & (error > 1e-4f) & (rival - own - error < 20);
   return ~decided | cancelled;
 }
 
-// Up to kLanes queries of one episode. Lengths are squared, and about a common
-// centre.
+// Up to kLanes queries of one episode. Lengths are squared, and about a common centre.
 struct Panel {
-  Floats*
-      products;  // q.(p_j - p_0) [shots, ways - 1], which the scores overwrite
+  Floats* products;      // q.(p_j - p_0) [shots, ways - 1], which the scores overwrite
   Floats lengths;        // of the queries
   Floats to_first;       // |q - p_0|^2 at the smallest shot
   Ints labels;           // ascending
@@ -47,8 +40,7 @@ class Judge {
         tallies_(shots_),
         rescorer_(job) {}
 
-  // `lengths` is |p|^2 [shots, ways], and `size` what else the rounding error
-  // scales with.
+  // `lengths` is |p|^2 [shots, ways], and `size` what else the rounding error scales with.
   void start(int64_t episode, const float* lengths, float size) {
     episode_ = episode, lengths_ = lengths, size_ = size;
     const int64_t slots = job_.ways * job_.queries;
@@ -73,8 +65,7 @@ class Judge {
       const int64_t at = shot * job_.episodes + episode_;
       job_.correct[at] += int32_t(sum_lanes(tallies_[shot].correct));
       job_.loss[at] += sum_lanes(tallies_[shot].loss);
-      if (rescorer_.has_doubts(shot))
-        rescorer_.settle(shot, job_.correct[at], job_.loss[at]);
+      if (rescorer_.has_doubts(shot)) rescorer_.settle(shot, job_.correct[at], job_.loss[at]);
     }
   }
 
@@ -92,15 +83,13 @@ class Judge {
   FASTPROTO_OUTLINE void find_margins(const Panel& panel) {
     const int32_t ways = job_.ways;
     const Ints labels = panel.labels;
-    const int32_t first_label = std::max(labels[0], 1),
-                  last_label = labels[panel.count - 1];
+    const int32_t first_label = std::max(labels[0], 1), last_label = labels[panel.count - 1];
     Floats* products = panel.products;
     for (int64_t shot = 0; shot < shots_; ++shot, products += ways - 1) {
       const float *lengths = lengths_ + shot * ways, first = lengths[0];
       Floats best = {}, second = splat(kInfinity), own = {};
       for (int32_t way = 1; way < ways; ++way) {
-        const Floats score = products[way - 1] =
-            lengths[way] - first - 2 * products[way - 1];
+        const Floats score = products[way - 1] = lengths[way] - first - 2 * products[way - 1];
         second = min(max(best, score), second);
         best = min(best, score);
       }
@@ -109,14 +98,12 @@ class Judge {
       }
       margins_[shot] = {own, own == best ? second : best, second, best, Ints{}};
     }
-    // A loop of its own is short enough for the processor to overlap several
-    // shots.
+    // A loop of its own is short enough for the processor to overlap several shots.
     products = panel.products;
     for (int64_t shot = 0; shot < shots_; ++shot, products += ways - 1) {
       const Floats best = margins_[shot].mass;
       Floats mass = exp_nonpositive(best);
-      for (int32_t way = 1; way < ways; ++way)
-        mass += exp_nonpositive(best - products[way - 1]);
+      for (int32_t way = 1; way < ways; ++way) mass += exp_nonpositive(best - products[way - 1]);
       margins_[shot].mass = mass;
     }
   }
@@ -128,8 +115,7 @@ class Judge {
     for (int64_t shot = 0; shot < shots; ++shot, scores += ways - 1) {
       const Floats best = min(margins_[shot].own, margins_[shot].rival);
       Ints nearest = {};
-      for (int32_t way = 1; way < ways; ++way)
-        nearest = scores[way - 1] == best ? way : nearest;
+      for (int32_t way = 1; way < ways; ++way) nearest = scores[way - 1] == best ? way : nearest;
       for (int64_t lane = 0; lane < panel.count; ++lane) {
         guesses_[panel.slots[lane] * shots + shot] = nearest[lane];
       }
@@ -139,18 +125,14 @@ class Judge {
   // Adds a panel's decisions and losses to the totals, or defers them.
   FASTPROTO_OUTLINE void tally(const Panel& panel) {
     const Ints present = lane_numbers() < int32_t(panel.count);
-    const Floats distance =
-        abs(panel.to_first + max(margins_[0].own, margins_[0].rival));
+    const Floats distance = abs(panel.to_first + max(margins_[0].own, margins_[0].rival));
     const Floats lengths = panel.lengths + size_;
     const bool guess = guesses_;
     Ints any_doubt = {};
-    for (int64_t shot = 0, shots = shots_, ways = job_.ways; shot < shots;
-         ++shot) {
+    for (int64_t shot = 0, shots = shots_, ways = job_.ways; shot < shots; ++shot) {
       const auto [own, rival, second, mass, _] = margins_[shot];
-      const Floats size = lengths + lengths_[shot * ways],
-                   best = min(own, rival);
-      Ints doubtful =
-          in_doubt(own, rival, size, distance) | ~(own - best + mass < 1e36f);
+      const Floats size = lengths + lengths_[shot * ways], best = min(own, rival);
+      Ints doubtful = in_doubt(own, rival, size, distance) | ~(own - best + mass < 1e36f);
       if (guess) doubtful |= ~(second - best > rounding_error(second, size));
       any_doubt |= margins_[shot].doubtful = doubtful & present;
       const Ints trusted = present & ~doubtful;
@@ -162,14 +144,12 @@ class Judge {
     if (!any_lane(any_doubt)) return;
     for (int64_t shot = 0; shot < shots_; ++shot) {
       for (int lane = 0; lane < kLanes; ++lane) {
-        if (margins_[shot].doubtful[lane])
-          rescorer_.defer(shot, panel.slots[lane]);
+        if (margins_[shot].doubtful[lane]) rescorer_.defer(shot, panel.slots[lane]);
       }
     }
   }
 
-  // A mass lies between 1 and `ways`, so many can share one logarithm before
-  // they overflow.
+  // A mass lies between 1 and `ways`, so many can share one logarithm before they overflow.
   void take_logs() {
     for (int64_t shot = 0; shot < shots_; ++shot) {
       tallies_[shot].loss += log(tallies_[shot].masses);

@@ -11,8 +11,8 @@ class RowProjector {
         product_(table.dim, columns),
         rows_(2 * group_) {}
 
-  // Writes the products of the rows numbers[first..last - 1], each at place(i).
-  // `numbers` goes on until `end`, and directions are `stride` vectors apart.
+  // Writes the products of the rows numbers[first..last - 1], each at place(i). `numbers` goes on
+  // until `end`, and directions are `stride` vectors apart.
   template <class Place>
   void project(const int64_t* numbers, int64_t first, int64_t last, int64_t end,
                const Floats* directions, int64_t stride, Place place) {
@@ -21,8 +21,8 @@ class RowProjector {
       for (int64_t i = 0; i < 2 * group_; ++i) {
         rows_[i] = table_.row<T>(numbers[std::min(first + i, end - 1)]);
       }
-      product_.multiply(rows_, ceil_div(count, kLanes), centre_, directions,
-                        stride, rows_ + count, group_);
+      product_.multiply(rows_, ceil_div(count, kLanes), centre_, directions, stride, rows_ + count,
+                        group_);
       for (int64_t i = 0; i < count; ++i) {
         const Floats* products = product_.products(i / kLanes);
         float* to = place(first + i);
@@ -51,11 +51,9 @@ inline void project(const ProjectJob& job, int threads) {
       RowProjector<T> projector(job.table, origin.data(), job.columns);
       for (int64_t episode, end; queue.take(episode, end);) {
         for (; episode < end; ++episode) {
-          projector.project(
-              job.numbers, episode * job.rows, (episode + 1) * job.rows,
-              job.episodes * job.rows,
-              directions + episode * job.columns * stride, stride,
-              [&](int64_t i) { return job.products + i * job.columns; });
+          projector.project(job.numbers, episode * job.rows, (episode + 1) * job.rows,
+                            job.episodes * job.rows, directions + episode * job.columns * stride,
+                            stride, [&](int64_t i) { return job.products + i * job.columns; });
         }
       }
     });

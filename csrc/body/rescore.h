@@ -1,5 +1,4 @@
-// Direct differences in float64, for the rare queries whose float32 answer is
-// in doubt.
+// Direct differences in float64, for the rare queries whose float32 answer is in doubt.
 
 template <class T>
 class Rescorer {
@@ -21,15 +20,11 @@ class Rescorer {
       sum_supports(job_.shots[shot]);
       measure(job_.pool.row<T>(query_[slot]));
       const int64_t label = slot / job_.queries;
-      const auto nearest =
-          std::min_element(distances_.begin(), distances_.end());
+      const auto nearest = std::min_element(distances_.begin(), distances_.end());
       double mass = 0;
-      for (const double distance : distances_)
-        mass += std::exp(*nearest - distance);
+      for (const double distance : distances_) mass += std::exp(*nearest - distance);
       correct += nearest - distances_.begin() == label;
-      if (guesses_)
-        guesses_[slot * job_.shots.size() + shot] =
-            nearest - distances_.begin();
+      if (guesses_) guesses_[slot * job_.shots.size() + shot] = nearest - distances_.begin();
       loss += distances_[label] - *nearest + std::log(mass);
     }
     doubtful_[shot].clear();
@@ -37,8 +32,7 @@ class Rescorer {
 
  private:
   void sum_supports(int64_t k) {
-    if (summed_ == 0)
-      sums_.assign(job_.ways * width_, 0.0), counts_.assign(job_.ways, 0.0);
+    if (summed_ == 0) sums_.assign(job_.ways * width_, 0.0), counts_.assign(job_.ways, 0.0);
     for (; summed_ < k; ++summed_) {
       for (int64_t way = 0; way < job_.ways; ++way) {
         const int64_t row = support_[way * job_.shots.back() + summed_];
@@ -49,15 +43,13 @@ class Rescorer {
     }
   }
 
-  // Comparing k * query with the sums, not the query with the means, keeps
-  // exact ties exact.
+  // Comparing k * query with the sums, not the query with the means, keeps exact ties exact.
   void measure(const T* row) {
     wide_.assign(width_, 0.0);
     add_exactly(row, width_, wide_.data());
     distances_.resize(job_.ways);
     for (int64_t way = 0; way < job_.ways; ++way) {
-      const double *query = wide_.data(), *sum = &sums_[way * width_],
-                   k = counts_[way];
+      const double *query = wide_.data(), *sum = &sums_[way * width_], k = counts_[way];
       double total = 0;
 #pragma omp simd reduction(+ : total)
       for (int64_t i = 0; i < width_; ++i) {
@@ -70,8 +62,7 @@ class Rescorer {
 
   const ScoreJob& job_;
   const int64_t width_;
-  std::vector<std::vector<int64_t>>
-      doubtful_;  // for each shot, slots among the episode's queries
+  std::vector<std::vector<int64_t>> doubtful_;  // for each shot, slots among the episode's queries
   const int64_t *support_ = nullptr, *query_ = nullptr;
   int32_t* guesses_ = nullptr;
   int64_t summed_ = 0;  // slots a class in sums_

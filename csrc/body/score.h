@@ -1,5 +1,5 @@
-// Whole episodes, one at a time: gather, average and multiply, for all shots at
-// once. Rows are centred on class 0's prototype at the smallest shot.
+// Whole episodes, one at a time: gather, average and multiply, for all shots at once. Rows are
+// centred on class 0's prototype at the smallest shot.
 
 // One thread's buffers, and the steps of one episode.
 template <class T>
@@ -26,8 +26,7 @@ class EpisodeScorer {
     find_centre();
     average_supports();
     judge_.start(episode, lengths_, 0);
-    for (int64_t first = 0; first < rows_.count; first += group_)
-      score_group(first);
+    for (int64_t first = 0; first < rows_.count; first += group_) score_group(first);
     judge_.finish();
   }
 
@@ -37,8 +36,7 @@ class EpisodeScorer {
     std::fill_n(&centre_sum_[0], dim, 0.0);
     double count = 0;
     for (int64_t slot = 0; slot < job_.shots[0]; ++slot) {
-      if (const T* row = rows_.supports[slot])
-        add_exactly(row, dim, centre_sum_), ++count;
+      if (const T* row = rows_.supports[slot]) add_exactly(row, dim, centre_sum_), ++count;
     }
     const double weight = 1 / count;
     for (int64_t channel = 0; channel < dim; ++channel) {
@@ -49,12 +47,10 @@ class EpisodeScorer {
   FASTPROTO_OUTLINE void average_supports() {
     const Real<T>* centre = centre_;
     const int64_t dim = job_.table.dim, vectors = vectors_;
-    Floats *first_mean = sums_ + job_.ways * vectors,
-           *difference = differences_;
+    Floats *first_mean = sums_ + job_.ways * vectors, *difference = differences_;
     std::fill_n(&sums_[0], job_.ways * vectors, Floats{});
     std::fill_n(&counts_[0], job_.ways, 0.0f);
-    for (int64_t shot = 0, summed = 0; shot < shots_;
-         summed = job_.shots[shot++]) {
+    for (int64_t shot = 0, summed = 0; shot < shots_; summed = job_.shots[shot++]) {
       for (int64_t way = 0; way < job_.ways; ++way) {
         Floats* sum = sums_ + way * vectors;
         auto add = [&](const T* row, auto then) __attribute__((always_inline)) {
@@ -62,8 +58,7 @@ class EpisodeScorer {
             then(at, sum[at] += reader.centred(row, centre));
           });
         };
-        // The last row is held back, to be added in the pass that writes the
-        // prototype.
+        // The last row is held back, to be added in the pass that writes the prototype.
         const T* last = nullptr;
         for (int64_t slot = summed; slot < job_.shots[shot]; ++slot) {
           const T* row = rows_.supports[way * job_.shots.back() + slot];
@@ -73,15 +68,14 @@ class EpisodeScorer {
         }
         const float weight = 1 / counts_[way];
         DotProduct length;
-        auto write = [&](int64_t at, Floats total)
-                         __attribute__((always_inline)) {
-                           length.add(total, total);
-                           if (way) {
-                             difference[at] = total * weight - first_mean[at];
-                           } else {
-                             first_mean[at] = total * weight;
-                           }
-                         };
+        auto write = [&](int64_t at, Floats total) __attribute__((always_inline)) {
+          length.add(total, total);
+          if (way) {
+            difference[at] = total * weight - first_mean[at];
+          } else {
+            first_mean[at] = total * weight;
+          }
+        };
         if (last) {
           add(last, write);
         } else {
@@ -99,14 +93,12 @@ class EpisodeScorer {
     // This group's part of the upcoming rows.
     const int64_t ahead_begin = first * rows_.ahead / rows_.count;
     const int64_t ahead_end = (first + count) * rows_.ahead / rows_.count;
-    product_.multiply(rows_.queries + first, panels, centre_, differences_,
-                      vectors_, rows_.upcoming + ahead_begin,
-                      ahead_end - ahead_begin);
+    product_.multiply(rows_.queries + first, panels, centre_, differences_, vectors_,
+                      rows_.upcoming + ahead_begin, ahead_end - ahead_begin);
     for (int64_t panel = 0; panel < panels; ++panel, first += kLanes) {
       const Floats lengths = product_.lengths(panel);
-      judge_.add({product_.products(panel), lengths, lengths,
-                  load<Ints>(rows_.labels + first), rows_.slots + first,
-                  std::min<int64_t>(kLanes, rows_.count - first)});
+      judge_.add({product_.products(panel), lengths, lengths, load<Ints>(rows_.labels + first),
+                  rows_.slots + first, std::min<int64_t>(kLanes, rows_.count - first)});
     }
   }
 
@@ -117,9 +109,9 @@ class EpisodeScorer {
   EpisodeRows<T> rows_;
   GroupProduct<T> product_;
   Buffer<Floats> differences_;  // p_j - p_0 [shots, ways - 1, vectors]
-  Buffer<Floats> sums_;  // of the supports so far [ways, vectors], and then p_0
-  Buffer<float> counts_;   // of the supports so far [ways]
-  Buffer<float> lengths_;  // |p|^2 [shots, ways]
+  Buffer<Floats> sums_;         // of the supports so far [ways, vectors], and then p_0
+  Buffer<float> counts_;        // of the supports so far [ways]
+  Buffer<float> lengths_;       // |p|^2 [shots, ways]
   Buffer<double> centre_sum_;
   Buffer<Real<T>> centre_;
   Judge<T> judge_;

@@ -1,9 +1,7 @@
-// Vectors of kLanes elements, and the arithmetic that the compiler does not
-// supply.
+// Vectors of kLanes elements, and the arithmetic that the compiler does not supply.
 
 #define FASTPROTO_INLINE inline __attribute__((always_inline))
-#define FASTPROTO_OUTLINE \
-  __attribute__((noinline))  // for loops that need every register
+#define FASTPROTO_OUTLINE __attribute__((noinline))  // for loops that need every register
 #define FASTPROTO_UNROLL _Pragma("GCC unroll 16")
 
 template <class T, int kCount = kLanes>
@@ -38,8 +36,7 @@ FASTPROTO_INLINE Floats abs(Floats x) { return Floats(Ints(x) & 0x7FFFFFFF); }
 
 // Lane i of the result is lane Pick::at(i) of a followed by b.
 template <class Pick, size_t... kLane>
-FASTPROTO_INLINE Floats shuffle(Floats a, Floats b,
-                                std::index_sequence<kLane...>) {
+FASTPROTO_INLINE Floats shuffle(Floats a, Floats b, std::index_sequence<kLane...>) {
 #if defined(__clang__)
   return __builtin_shufflevector(a, b, Pick::at(kLane)...);
 #else
@@ -58,28 +55,23 @@ FASTPROTO_INLINE Ints lane_numbers(std::index_sequence<kLane...>) {
 FASTPROTO_INLINE Ints lane_numbers() { return lane_numbers(kEachLane); }
 
 template <size_t... kLane>
-FASTPROTO_INLINE Floats gather(const float* from, Ints at,
-                               std::index_sequence<kLane...>) {
+FASTPROTO_INLINE Floats gather(const float* from, Ints at, std::index_sequence<kLane...>) {
   return Floats{from[at[kLane]]...};
 }
-FASTPROTO_INLINE Floats gather(const float* from, Ints at) {
-  return gather(from, at, kEachLane);
-}
+FASTPROTO_INLINE Floats gather(const float* from, Ints at) { return gather(from, at, kEachLane); }
 
 template <int kDistance>
 struct Partner {
   static constexpr int at(int lane) { return lane ^ kDistance; }
 };
 
-// Combines all the lanes of x pairwise. (A lambda with no capture would lose
-// its target in GCC.)
+// Combines all the lanes of x pairwise. (A lambda with no capture would lose its target in GCC.)
 template <int kDistance = kLanes / 2, class Combine>
 FASTPROTO_INLINE Floats fold_lanes(Floats x, Combine combine) {
   if constexpr (kDistance == 0) {
     return x;
   } else {
-    return fold_lanes<kDistance / 2>(
-        combine(x, shuffle<Partner<kDistance>>(x, x)), combine);
+    return fold_lanes<kDistance / 2>(combine(x, shuffle<Partner<kDistance>>(x, x)), combine);
   }
 }
 
@@ -90,32 +82,26 @@ FASTPROTO_INLINE float min_lanes(Floats x) {
   return fold_lanes(x, [&](Floats a, Floats b) { return min(a, b); })[0];
 }
 FASTPROTO_INLINE bool any_lane(Ints mask) {
-  return Ints(fold_lanes(Floats(mask), [&](Floats a, Floats b) {
-    return Floats(Ints(a) | Ints(b));
-  }))[0];
+  return Ints(
+      fold_lanes(Floats(mask), [&](Floats a, Floats b) { return Floats(Ints(a) | Ints(b)); }))[0];
 }
 
-// A sum of products in four chains, taken in turn, so that none waits for the
-// last one's result.
+// A sum of products in four chains, taken in turn, so that none waits for the last one's result.
 class DotProduct {
  public:
   FASTPROTO_INLINE void add(Floats x, Floats y) {
     const Floats newest = a_ + x * y;
     a_ = b_, b_ = c_, c_ = d_, d_ = newest;
   }
-  FASTPROTO_INLINE float total() const {
-    return sum_lanes((a_ + b_) + (c_ + d_));
-  }
+  FASTPROTO_INLINE float total() const { return sum_lanes((a_ + b_) + (c_ + d_)); }
 
  private:
   Floats a_ = {}, b_ = {}, c_ = {}, d_ = {};
 };
 
-// e^x for x <= 0, to about an ulp. It stops falling at e^-60, so nothing
-// downstream is subnormal.
+// e^x for x <= 0, to about an ulp. It stops falling at e^-60, so nothing downstream is subnormal.
 FASTPROTO_INLINE Floats exp_nonpositive(Floats x) {
-  constexpr float kRounder =
-      0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+  constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
   x = max(splat(-60), x);
   const Floats rounded = x * 1.44269504f + kRounder;
   const Floats r = x - (rounded - kRounder) * 0.693147181f;
@@ -127,12 +113,9 @@ FASTPROTO_INLINE Floats exp_nonpositive(Floats x) {
 
 // log(x) for normal x > 0; NaN stays NaN.
 FASTPROTO_INLINE Floats log(Floats x) {
-  const Ints exponent =
-      (Ints(x) - 0x3F3504F3) >> 23;  // leaves a factor in [sqrt(1/2), sqrt(2))
+  const Ints exponent = (Ints(x) - 0x3F3504F3) >> 23;  // leaves a factor in [sqrt(1/2), sqrt(2))
   const Floats factor = Floats(Ints(x) - (exponent << 23));
   const Floats s = (factor - 1.0f) / (factor + 1.0f), s2 = s * s;
-  const Floats atanh =
-      s + s * s2 * (1.f / 3 + s2 * (1.f / 5 + s2 * (1.f / 7 + s2 * (1.f / 9))));
-  return __builtin_convertvector(exponent, Floats) * 0.693147181f + 2 * atanh +
-         (x - x);
+  const Floats atanh = s + s * s2 * (1.f / 3 + s2 * (1.f / 5 + s2 * (1.f / 7 + s2 * (1.f / 9))));
+  return __builtin_convertvector(exponent, Floats) * 0.693147181f + 2 * atanh + (x - x);
 }

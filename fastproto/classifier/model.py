@@ -71,9 +71,7 @@ class Model:
         bank = bank.to(float64_home(bank.device))
         given = copy.deepcopy(method.transform)
         chain = given.completed(Moments(bank)).to(bank.device)
-        gaps = (
-            torch.empty(0, 0) if given.is_fitted else gaps_by_folds(given, bank)
-        )
+        gaps = torch.empty(0, 0) if given.is_fitted else gaps_by_folds(given, bank)
         rows = chain(bank.read(bank.index.rows()[:1]))[:0]
         numbers = rows.new_empty(0, dtype=torch.int64)
         centroids, sample = (

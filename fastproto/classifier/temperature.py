@@ -57,7 +57,9 @@ def gaps_by_folds(chain: Chain, bank: FeatureBank) -> Tensor:
         distances = centroids.ready_for(tested).distances(tested).double()
         # The fold took more rows from some classes than others, leaving their means noisier.
         spread = (distances.gather(1, own) / (1 + 1 / after.counts[own])).mean()
-        distances -= spread * (1 / after.counts - 1 / torch.from_numpy(index.sizes).to(after.counts))
+        distances -= spread * (
+            1 / after.counts - 1 / torch.from_numpy(index.sizes).to(after.counts)
+        )
         gaps.append(_as_gaps(distances, own, distances.gather(1, own)))
         if (room := room - len(held)) < MOST_ROWS / 2:
             break
