@@ -1,6 +1,7 @@
 """Sharing work among the processes of torch.distributed."""
 
 import atexit
+import importlib
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -69,6 +70,9 @@ def join_torchrun(device: torch.device) -> None:
         return
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    # An optimiser imports this module, whose default arguments would keep the group from being
+    # destroyed. Its threads would then abort the interpreter as it exits.
+    importlib.import_module("torch.distributed.nn")
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     atexit.register(_leave)
 

@@ -55,6 +55,9 @@ def launch_episodes(backend):
         (50, (1, 5, 20), 10, 768, torch.float32),
         (3, (37,), 15, 333, torch.bfloat16),
         (2, (1,), 1, 1, torch.float64),
+        (5, (1, 5), 15, 640, torch.float64),
+        (50, (1, 5), 15, 640, torch.float64),
+        (3, (1, 5), 15, 333, torch.float32),
         (30, (1, 2), 5, 333, torch.float32),
     ]:
         support, query = (torch.zeros(2, ways, n, dtype=torch.int64) for n in (shots[-1], queries))

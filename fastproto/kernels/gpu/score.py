@@ -53,10 +53,13 @@ def score_episodes(
     arrays = (rows, rows.stride(0), pool.rows, pool.rows.stride(0), dim, support, query)
     outputs = (correct, loss, doubts, guesses)
     sizes = (exponent, episodes, ways, len(shots), shots[-1], queries)
-    tiling = {"ROWS": tile_rows, "DEPTH": 32, "num_warps": tile_rows // 16, "num_stages": 3}
+    depth = 16 if rows.dtype == torch.float64 else 32  # the same bytes of shared memory
+    tiling = {"ROWS": tile_rows, "DEPTH": depth, "num_warps": tile_rows // 16, "num_stages": 3}
 
-    if ways * shots[-1] <= _SUPPORTS.value and ways <= 32:
+    # With one channel the compiler drops the first kernel's loop, and then runs out of registers.
+    if ways * shots[-1] <= _SUPPORTS.value and ways <= 32 and dim > 1:
         tile_ways = tile_size(ways, 8, 32)
+        tiling["num_warps"] = 8  # the Gram matrix would not fit in the registers of four
         _score_supports[(episodes * tiles,)](
             *arrays, *outputs, shot_list, *sizes, WAYS=tile_ways, SHOTS=32 // tile_ways, **tiling
         )
