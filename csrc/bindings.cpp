@@ -77,8 +77,9 @@ ScoreJob make_score_job(const Table& table, const Table& pool, Address support, 
           at<int32_t>(guesses)};
 }
 
-void score(const Kernels& kernels, const ScoreJob& job, int threads) {
-  kernels.score_episodes(job, threads);
+template <auto kKernel, class Job>
+void run(const Kernels& kernels, const Job& job, int threads) {
+  (kernels.*kKernel)(job, threads);
 }
 
 // Lets Ctrl-C through. Taking the GIL may mean a wait, so most calls return at once.
@@ -150,6 +151,12 @@ void project(const Kernels& kernels, const Table& table, Address numbers, int64_
                   threads);
 }
 
+SpanJob make_span_job(const Table& table, Address numbers, int64_t episodes, int64_t rows,
+                      bool centred, Address given, int64_t count, Address output) {
+  return {table,   at<int64_t>(numbers), episodes, rows,
+          centred, at<double>(given),    count,    at<double>(output)};
+}
+
 void train_heads(const Kernels& kernels, Address features, Address weights, Address order,
                  Address labels, std::array<int64_t, 5> sizes, std::array<float, 5> descent,
                  int threads) {
@@ -168,10 +175,13 @@ PYBIND11_MODULE(_native, module) {
   py::class_<Classes>(module, "Classes").def(py::init(&make_classes));
   py::class_<SampleJob>(module, "SampleJob").def(py::init(&make_sample_job));
   py::class_<ScoreJob>(module, "ScoreJob").def(py::init(&make_score_job));
+  py::class_<SpanJob>(module, "SpanJob").def(py::init(&make_span_job));
   py::class_<Groups>(module, "Groups").def(py::init(&make_groups));
   py::class_<Kernels>(module, "Kernels")
       .def_readonly("name", &Kernels::name)
-      .def("score_episodes", score, WithoutGil())
+      .def("score_episodes", run<&Kernels::score_episodes, ScoreJob>, WithoutGil())
+      .def("multiply_supports", run<&Kernels::multiply_supports, SpanJob>, WithoutGil())
+      .def("mix_supports", run<&Kernels::mix_supports, SpanJob>, WithoutGil())
       .def("score_by_table", score_by_table, WithoutGil())
       .def("forward", forward, WithoutGil())
       .def("backward", backward, WithoutGil())

@@ -48,6 +48,17 @@ struct ProjectJob {
   float* products;  // out [episodes, rows, columns]
 };
 
+// Each episode's supports in float64, if `centred` less the first of them.
+struct SpanJob {
+  Table table;
+  const int64_t* numbers;  // [episodes, rows]
+  int64_t episodes, rows;
+  bool centred;
+  const double* given;  // `count` rows for each episode
+  int64_t count;
+  double* output;
+};
+
 struct DescentJob {
   const float* features;  // [episodes, rows, dim]
   float* weights;         // in and out [episodes, ways, dim + 1]
@@ -67,6 +78,8 @@ struct Kernels {
   void (*add_class_sums)(const Table&, const int64_t* classes, double* sums, int threads);
   void (*hash_rows)(const Table&, const uint32_t* multipliers, uint64_t* hashes, int threads);
   void (*project)(const ProjectJob&, int threads);
+  void (*multiply_supports)(const SpanJob&, int threads);
+  void (*mix_supports)(const SpanJob&, int threads);
   void (*train_heads)(const DescentJob&, int threads);
 };
 

@@ -51,6 +51,20 @@ class ScoreJob:
         /,
     ) -> None: ...
 
+class SpanJob:
+    def __init__(
+        self,
+        table: Table,
+        numbers: int,
+        episodes: int,
+        rows: int,
+        centred: bool,
+        given: int,
+        count: int,
+        output: int,
+        /,
+    ) -> None: ...
+
 class Kernels:
     @property
     def name(self) -> str: ...
@@ -100,6 +114,8 @@ class Kernels:
         threads: int,
         /,
     ) -> None: ...
+    def multiply_supports(self, job: SpanJob, threads: int, /) -> None: ...
+    def mix_supports(self, job: SpanJob, threads: int, /) -> None: ...
     def score_episodes(self, job: ScoreJob, threads: int, /) -> None: ...
     def score_by_table(
         self, job: ScoreJob, classes: Classes, pool_classes: Classes, centre: int, threads: int, /

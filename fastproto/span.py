@@ -4,14 +4,12 @@ Every method that is fitted on an episode finds its directions within that span.
 coordinates leaves no D in the solvers.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding
 
-from fastproto.kernels import backend_for
+from fastproto.kernels import Gathered, backend_for
 
 
 class EpisodeRows(NamedTuple):
@@ -29,12 +27,11 @@ class EpisodeRows(NamedTuple):
     def dim(self) -> int:
         return self.table.shape[1]
 
-    def map(self, function: Callable[..., Tensor], *per_episode: Tensor) -> Tensor:
-        """Return function(rows, *per_episode), taking few enough episodes to stay in cache."""
-        budget = 2**18 if self.table.is_cpu else 2**26
-        step = max(1, budget // (self.numbers.shape[1] * self.dim))
-        parts = zip(*(x.split(step) for x in (self.numbers, *per_episode)), strict=True)
-        return torch.cat([function(embedding(part[0], self.table), *part[1:]) for part in parts])
+    def lengths(self) -> Tensor:
+        """Return [episodes, count, 1]."""
+        used, places = self.numbers.unique(return_inverse=True)
+        once = Gathered(self.table, used[:, None])
+        return once.map(lambda rows: rows.norm(dim=2))[places]
 
     def project(self, directions: Tensor) -> Tensor:
         """Return the products [episodes, count, c] with `directions` [episodes, c, D]."""
@@ -60,31 +57,30 @@ class Span:
     """
 
     def __init__(self, support: EpisodeRows, centred: bool) -> None:
-        self._support, self._centred = support, centred
+        self._support, self._backend = (
+            Gathered(*support, centred),
+            backend_for(support.table.device),
+        )
         self.is_whole_space = support.numbers.shape[1] >= support.dim
         if self.is_whole_space:
-            self.coordinates = support.map(self._widen)
+            self.coordinates = self._support.map(lambda rows: rows)
             return
-        gram = support.map(lambda rows: (wide := self._widen(rows)) @ wide.mT)
+        gram = self._backend.multiply_supports(self._support, None)
         # This gives each support a tiny direction of its own, so that repeated rows factorise.
         diagonal = gram.diagonal(dim1=1, dim2=2)
         diagonal += 1e-13 * diagonal.sum(1, keepdim=True) + 1e-280
         self.coordinates = torch.linalg.cholesky_ex(gram).L
-
-    def _widen(self, rows: Tensor) -> Tensor:
-        wide = rows.double()
-        return wide - wide[:, :1] if self._centred else wide
 
     def lift(self, vectors: Tensor) -> Tensor:
         """Return the directions [episodes, c, D] whose coordinates are `vectors`."""
         if self.is_whole_space:
             return vectors
         mixes = torch.linalg.solve_triangular(self.coordinates, vectors, upper=False, left=False)
-        return self._support.map(lambda rows, mix: mix @ self._widen(rows), mixes)
+        return self._backend.mix_supports(self._support, mixes)
 
     def lower(self, directions: Tensor) -> Tensor:
         """Return the coordinates of the part of `directions` [episodes, c, D] within the span."""
         if self.is_whole_space:
             return directions
-        products = self._support.map(lambda rows, given: self._widen(rows) @ given.mT, directions)
+        products = self._backend.multiply_supports(self._support, directions)
         return torch.linalg.solve_triangular(self.coordinates, products, upper=False).mT

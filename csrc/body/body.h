@@ -1,10 +1,10 @@
 // The one kernel body. Each file in targets/ includes it inside a namespace of its own, after
 // defining kLanes (floats in a vector), kRegisters, load_halves and repeat_quad.
 
-// clang-format off
 #include "simd.h"
 #include "rows.h"
 #include "product.h"
+#include "combine.h"
 #include "scans.h"
 #include "episode_rows.h"
 #include "rescore.h"
@@ -15,11 +15,12 @@
 #include "forward.h"
 #include "backward.h"
 #include "project.h"
+#include "span.h"
 #include "tabulate.h"
 #include "descent.h"
-// clang-format on
 
 constexpr Kernels kernels_named(const char* name) {
-  return {name,           score_episodes, score_by_table, forward, backward,
-          peak_magnitude, add_class_sums, hash_rows,      project, train_heads};
+  return {name,     score_episodes,    score_by_table, forward,
+          backward, peak_magnitude,    add_class_sums, hash_rows,
+          project,  multiply_supports, mix_supports,   train_heads};
 }

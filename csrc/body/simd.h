@@ -12,6 +12,7 @@ template <class T, int kCount = kLanes>
 using Vector = typename VectorOf<T, kCount>::type;
 using Floats = Vector<float>;
 using Ints = Vector<int32_t>;
+using Doubles = Vector<double, kLanes / 2>;
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr auto kEachLane = std::make_index_sequence<kLanes>{};
@@ -65,18 +66,24 @@ struct Partner {
   static constexpr int at(int lane) { return lane ^ kDistance; }
 };
 
-// Combines all the lanes of x pairwise. (A lambda with no capture would lose its target in GCC.)
-template <int kDistance = kLanes / 2, class Combine>
+// Combines all the elements of x pairwise, where each takes kWidth lanes. (A lambda with no capture
+// would lose its target in GCC.)
+template <int kWidth = 1, int kDistance = kLanes / 2, class Combine>
 FASTPROTO_INLINE Floats fold_lanes(Floats x, Combine combine) {
-  if constexpr (kDistance == 0) {
+  if constexpr (kDistance < kWidth) {
     return x;
   } else {
-    return fold_lanes<kDistance / 2>(combine(x, shuffle<Partner<kDistance>>(x, x)), combine);
+    return fold_lanes<kWidth, kDistance / 2>(combine(x, shuffle<Partner<kDistance>>(x, x)),
+                                             combine);
   }
 }
 
 FASTPROTO_INLINE float sum_lanes(Floats x) {
   return fold_lanes(x, [&](Floats a, Floats b) { return a + b; })[0];
+}
+FASTPROTO_INLINE double sum_lanes(Doubles x) {
+  return Doubles(fold_lanes<2>(
+      Floats(x), [&](Floats a, Floats b) { return Floats(Doubles(a) + Doubles(b)); }))[0];
 }
 FASTPROTO_INLINE float min_lanes(Floats x) {
   return fold_lanes(x, [&](Floats a, Floats b) { return min(a, b); })[0];

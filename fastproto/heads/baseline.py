@@ -70,10 +70,8 @@ class BaselinePlusPlus(_TrainedBySGD):
     kind = "baseline++"
 
     def logits(self, given: Supports, query: EpisodeRows, draws: Draws) -> Tensor:
-        span, start = (
-            Span(given.rows, centred=False),
-            initial_weights(draws, query, given.ways)[..., :-1],
-        )
+        span = Span(given.rows, centred=False)
+        start = initial_weights(draws, query, given.ways)[..., :-1]
         inside, length = span.lower(start), start.norm(dim=2, keepdim=True)
         rest = (length.square() - inside.square().sum(2, keepdim=True)).clamp(min=1e-20).sqrt()
         features = span.coordinates / (span.coordinates.norm(dim=2, keepdim=True) + 1e-5)
@@ -84,7 +82,4 @@ class BaselinePlusPlus(_TrainedBySGD):
         vectors, kept = weights[..., :-1], weights[..., -2:-1] / rest
         directions = span.lift(vectors[..., :-1] - kept * inside) + kept * start
         directions *= scale * weights[..., -1:] / vectors.norm(dim=2, keepdim=True)
-        wide = torch.promote_types(query.table.dtype, torch.float32)
-        return query.project(directions) / query.map(
-            lambda rows: rows.norm(dim=2, keepdim=True, dtype=wide) + 1e-5
-        )
+        return query.project(directions).div_(query.lengths() + 1e-5)

@@ -6,9 +6,9 @@ from importlib.util import find_spec
 
 import torch
 
-from fastproto.kernels.reference import Backend, ClassTensors, Plan, Table, Workload
+from fastproto.kernels.reference import Backend, ClassTensors, Gathered, Plan, Table, Workload
 
-__all__ = ["Backend", "ClassTensors", "Plan", "Table", "Workload", "backend_for"]
+__all__ = ["Backend", "ClassTensors", "Gathered", "Plan", "Table", "Workload", "backend_for"]
 
 
 def backend_for(device: torch.device) -> Backend:

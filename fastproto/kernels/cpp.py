@@ -1,6 +1,7 @@
 """Calls into the C++ kernels of csrc/."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch  # before the extension, which then shares torch's OpenMP runtime
@@ -8,12 +9,21 @@ from torch import Tensor
 
 from fastproto import _native
 from fastproto.kernels.batch import Batch, checked_temperature
-from fastproto.kernels.reference import ClassTensors, Gradients, LossKernels, Plan, Table, Workload
+from fastproto.kernels.reference import (
+    ClassTensors,
+    Gathered,
+    Gradients,
+    LossKernels,
+    Plan,
+    Table,
+    Workload,
+)
 from fastproto.kernels.reference_descent import Descent
 from fastproto.kernels.tabulating import tabulating_step
 
 INSTRUCTION_SETS = {kernels.name: kernels for kernels in _native.instruction_sets()}
 DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 3}
+_MOST_SUPPORTS = 128  # past which one episode outgrows the caches, and BLAS does better
 
 
 class CppBackend(LossKernels):
@@ -99,6 +109,18 @@ class CppBackend(LossKernels):
         )  # fmt: skip
         return products
 
+    def multiply_supports(self, supports: Gathered, directions: Tensor | None) -> Tensor:
+        if (rows := supports.numbers.shape[1]) > _MOST_SUPPORTS:
+            return super().multiply_supports(supports, directions)
+        shape = rows, rows if directions is None else directions.shape[1]
+        return _over_supports(self._kernels.multiply_supports, supports, directions, shape)
+
+    def mix_supports(self, supports: Gathered, mixes: Tensor) -> Tensor:
+        if supports.numbers.shape[1] > _MOST_SUPPORTS:
+            return super().mix_supports(supports, mixes)
+        shape = mixes.shape[1], supports.table.shape[1]
+        return _over_supports(self._kernels.mix_supports, supports, mixes, shape)
+
     def train_heads(
         self, features: Tensor, labels: Tensor, weights: Tensor, order: Tensor, descent: Descent
     ) -> None:
@@ -157,6 +179,23 @@ def sample_apart(
     job = _sample_job(classes, key, first, support, query)
     stuck = _native.sample_apart(job, described, attempts, torch.get_num_threads())
     return None if stuck < 0 else stuck
+
+
+def _over_supports(
+    kernel: Callable[[_native.SpanJob, int], None],
+    supports: Gathered,
+    given: Tensor | None,
+    shape: tuple[int, int],
+) -> Tensor:
+    table, numbers, centred = supports
+    output = table.new_empty((len(numbers), *shape), dtype=torch.float64)
+    given, count = (None, 0) if given is None else (given.double().contiguous(), given.shape[1])
+    job = _native.SpanJob(
+        _describe(table), numbers.data_ptr(), len(numbers), numbers.shape[1], centred,
+        _address(given), count, output.data_ptr(),
+    )  # fmt: skip
+    kernel(job, torch.get_num_threads())
+    return output
 
 
 def _typical_row(rows: Tensor, classes: ClassTensors) -> Tensor:

@@ -79,25 +79,43 @@ class NumPyAlgebra(Algebra):
         return values[::-1], vectors[:, ::-1]
 
     def top_eigenpairs_near(self, matrix: Array, count: int, guess: Array) -> tuple[Array, Array]:
-        if matrix.ndim == 2 and count <= len(guess) <= len(matrix) // 4:
-            # Subspace iteration. Converged pairs that are all positive must be the top ones.
-            image, error = guess.T, np.inf
-            while True:
-                basis = np.linalg.qr(image).Q
-                image = matrix @ basis
-                values, mixes = super().top_eigenpairs(basis.T @ image, len(guess))
-                if values[-1] <= 0:
-                    break
-                vectors, earlier = basis @ mixes, error
-                error = np.linalg.norm(image @ mixes / values - vectors, axis=0).max()
-                if error < 1e-9:
-                    return values[:count], vectors[:, :count]
-                if not error < earlier / 8:  # the direct solver will be sooner
-                    break
-        return self.top_eigenpairs(matrix, count)
+        size, rank = matrix.shape[-1], guess.shape[-2]
+        if not count <= rank <= size // 4:
+            return self.top_eigenpairs(matrix, count)
+        matrices = matrix.reshape(-1, size, size)
+        values, vectors, is_settled = _iterate(matrices, guess.reshape(-1, rank, size).mT)
+        values, vectors = values[:, :count], vectors[..., :count]
+        if not is_settled.all():
+            rest = matrix if matrix.ndim == 2 else matrices[~is_settled]
+            values[~is_settled], vectors[~is_settled] = self.top_eigenpairs(rest, count)
+        return values.reshape(*matrix.shape[:-2], count), vectors.reshape(*matrix.shape[:-1], count)
 
     def product_dtype(self) -> torch.dtype:
         return torch.float32
+
+
+def _iterate(matrices: Array, start: Array) -> tuple[Array, Array, Array]:
+    """Return Ritz pairs from subspace iteration, descending, and which matrices' have settled.
+
+    Settled pairs are converged and positive, so they must be the top ones.
+    """
+    values, vectors = np.empty(start.shape[::2]), start.copy()
+    errors, active = np.full(len(start), np.inf), np.arange(len(start))
+    while len(active):
+        some, image = matrices if len(active) == len(start) else matrices[active], vectors[active]
+        for _ in range(4):  # products cost less than the factorisations that follow
+            image = some @ (image / np.abs(image).max((1, 2), keepdims=True).clip(1e-300))
+        basis = np.linalg.qr(image).Q
+        image = some @ basis
+        found, mixes = (x[..., ::-1] for x in np.linalg.eigh(basis.mT @ image))
+        values[active], vectors[active], is_positive = found, basis @ mixes, found[:, -1] > 0
+        with np.errstate(all="ignore"):
+            misses = image @ mixes / found[:, None] - vectors[active]
+            error = np.where(is_positive, np.linalg.norm(misses, axis=1).max(1), np.inf)
+        # Where the error falls slowly, the direct solver will be sooner.
+        is_going, errors[active] = (error >= 1e-9) & (error < errors[active] / 1000), error
+        active = active[is_going]
+    return values, vectors, errors < 1e-9
 
 
 class CuPyAlgebra(Algebra):

@@ -30,6 +30,26 @@ class ClassTensors(NamedTuple):
     sizes: Tensor
 
 
+class Gathered(NamedTuple):
+    """Each episode's rows of a table in float64, if `centred` less the first of them."""
+
+    table: Tensor
+    numbers: Tensor  # [episodes, rows], contiguous int64
+    centred: bool = False
+
+    def map(self, function: Callable[..., Tensor], *per_episode: Tensor) -> Tensor:
+        """Return function(rows, *per_episode), taking few enough episodes to stay in cache."""
+        budget = 2**18 if self.table.is_cpu else 2**26
+        step = max(1, budget // (self.numbers.shape[1] * self.table.shape[1]))
+        results = []
+        for numbers, *rest in zip(
+            *(x.split(step) for x in (self.numbers, *per_episode)), strict=True
+        ):
+            rows = torch.embedding(self.table, numbers).double()
+            results.append(function(rows - rows[:, :1] if self.centred else rows, *rest))
+        return torch.cat(results)
+
+
 class Workload(NamedTuple):
     """A whole call's episodes. Each way takes its rows from one class of each set."""
 
@@ -122,6 +142,16 @@ class Backend:
         step = max(1, 2**24 // (numbers.shape[1] * table.shape[1]))
         parts = zip(numbers.split(step), directions.split(step), strict=True)
         return torch.cat([table[some].to(dtype) @ given.to(dtype).mT for some, given in parts])
+
+    def multiply_supports(self, supports: Gathered, directions: Tensor | None) -> Tensor:
+        """Return their products [episodes, rows, c] with `directions`, or else with themselves."""
+        if directions is None:
+            return supports.map(lambda rows: rows @ rows.mT)
+        return supports.map(lambda rows, given: rows @ given.mT, directions)
+
+    def mix_supports(self, supports: Gathered, mixes: Tensor) -> Tensor:
+        """Return `mixes` [episodes, c, rows] times the supports."""
+        return supports.map(lambda rows, mix: mix @ rows, mixes)
 
     def train_heads(
         self, features: Tensor, labels: Tensor, weights: Tensor, order: Tensor, descent: Descent

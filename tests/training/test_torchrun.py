@@ -54,7 +54,7 @@ def test_the_command_writes_the_whole_bank_once(folder):
 
 
 def test_the_evaluate_command_matches_one_process(folder):
-    fp.evaluate(folder / "features.npz", episodes=50).to_csv(folder / "alone.csv")
+    fp.evaluate(folder / "features.npz", episodes=50, interval="fresh").to_csv(folder / "alone.csv")
     assert (folder / "curve.csv").read_text() == (folder / "alone.csv").read_text()
 
 
