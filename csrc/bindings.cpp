@@ -139,6 +139,13 @@ void add_class_sums(const Kernels& kernels, const Table& table, Address classes,
   kernels.add_class_sums(table, at<int64_t>(classes), at<double>(sums), threads);
 }
 
+void add_scatter(const Kernels& kernels, const Table& table, Address classes, Address centres,
+                 Address scales, Address total, int threads) {
+  kernels.add_scatter(
+      {table, at<int64_t>(classes), at<void>(centres), at<void>(scales), at<double>(total)},
+      threads);
+}
+
 void hash_rows(const Kernels& kernels, const Table& table, Address multipliers, Address hashes,
                int threads) {
   kernels.hash_rows(table, at<uint32_t>(multipliers), at<uint64_t>(hashes), threads);
@@ -186,6 +193,7 @@ PYBIND11_MODULE(_native, module) {
       .def("forward", forward, WithoutGil())
       .def("backward", backward, WithoutGil())
       .def("add_class_sums", add_class_sums, WithoutGil())
+      .def("add_scatter", add_scatter, WithoutGil())
       .def("hash_rows", hash_rows, WithoutGil())
       .def("project", project, WithoutGil())
       .def("train_heads", train_heads, WithoutGil())

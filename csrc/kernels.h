@@ -39,6 +39,15 @@ struct TableJob {
   void (*poll)();                 // called now and then on the calling thread; it may throw
 };
 
+// `centres` and `scales` are float64 for rows of float64, and otherwise float32.
+struct ScatterJob {
+  Table table;
+  const int64_t* classes;  // [rows]
+  const void* centres;     // [classes, dim]
+  const void* scales;      // [classes], which multiply the residuals
+  double* total;           // added to, [dim, dim]; only its lower triangle is whole
+};
+
 struct ProjectJob {
   Table table;
   const int64_t* numbers;  // [episodes, rows]
@@ -76,6 +85,7 @@ struct Kernels {
   void (*backward)(const Batch&, const Gradients&, int threads);
   double (*peak_magnitude)(const Table&, int threads);
   void (*add_class_sums)(const Table&, const int64_t* classes, double* sums, int threads);
+  void (*add_scatter)(const ScatterJob&, int threads);
   void (*hash_rows)(const Table&, const uint32_t* multipliers, uint64_t* hashes, int threads);
   void (*project)(const ProjectJob&, int threads);
   void (*multiply_supports)(const SpanJob&, int threads);

@@ -177,22 +177,22 @@ class FeatureBank:
             return self.table.rows[numbers[0] : numbers[-1] + 1]
         return self.table.rows.index_select(0, torch.from_numpy(numbers).to(self.device))
 
-    def in_chunks(self, numbers: np.ndarray, device: torch.device) -> list[np.ndarray]:
-        """Split row numbers into runs of a size that suits `device`."""
-        step = self.chunk_rows(device)
+    def _in_chunks(self, numbers: np.ndarray) -> list[np.ndarray]:
+        step = self.chunk_rows(self.device)
         return np.array_split(numbers, range(step, len(numbers), step))
 
     def chunk_rows(self, device: torch.device) -> int:
         return max(1, (2**22 if device.type == "cpu" else 2**26) // self.dim)
 
-    def hash_rows(self, numbers: np.ndarray) -> Tensor:
-        backend, parts = backend_for(self.device), self.in_chunks(numbers, self.device)
-        return torch.cat([backend.hash_rows(self.read(part)) for part in parts])
+    def hash_rows(self, numbers: np.ndarray, read: Callable[..., Tensor] | None = None) -> Tensor:
+        """Return a hash of each of these rows, as `read` gives them."""
+        parts = map(read or self.read, self._in_chunks(numbers))
+        return torch.cat([backend_for(rows.device).hash_rows(rows) for rows in parts])
 
     def map_rows(self, function: Callable[[Tensor], Tensor], numbers: np.ndarray) -> Self:
         """Return a bank with the same row numbers, in which only rows `numbers` may be read."""
         mapped, peak, rows = copy.copy(self), 0.0, None
-        for part in self.in_chunks(numbers, self.device):
+        for part in self._in_chunks(numbers):
             values, size = transformed(function, self.read(part))
             if rows is None:
                 if values.is_cpu:

@@ -16,6 +16,7 @@ from torch.nn.functional import embedding
 
 from fastproto.episodes.protocol import Protocol
 from fastproto.episodes.source import EMPTY
+from fastproto.kernels import backend_for
 from fastproto.kernels.reference import random_word
 from fastproto.ranks import sum_over_ranks
 
@@ -151,12 +152,11 @@ class _Passes:
         return (tensor.float() if tensor.is_floating_point() else tensor).to(self._hits.device)
 
     def as_query(self) -> Tensor:
-        sums, weights, visits = self._zeros(self._shots), self._zeros(1), self._zeros(1)
+        sums, tallies = self._zeros(self._shots), self._zeros(2)
         for _, _, cells, shares, hits in self._runs():
-            flat = cells.flatten()
-            sums.index_add_(0, flat, (hits * shares[..., None]).flatten(0, 1).double())
-            weights[:, 0].index_add_(0, flat, shares.flatten().double())
-            visits[:, 0].index_add_(0, flat, (shares > 0).flatten().double())
+            _add(sums, cells, hits.mul_(shares[..., None]))
+            _add(tallies, cells, torch.stack([shares, shares.sign()], 2))
+        weights, visits = tallies.split(1, 1)
         class_means = self._stratum_means(sums, weights)
         # A query's own difficulty says nothing of the supports, so the second pass takes it out.
         # A cell's mean includes each visit that it is set against, which the stretch undoes.
@@ -177,13 +177,11 @@ class _Passes:
         for support_cells, is_held, cells, shares, hits in self._runs():
             surprises = hits.sub_(embedding(cells, self._expected))
             surprises *= (shares * self._stretch[cells])[..., None]
-            used = (is_held[..., None] * in_shot).double()  # [episodes, ways, slots, shots]
-            uses.index_add_(0, support_cells.flatten(), used.flatten(0, 2))
-            used *= surprises.sum(1)[:, None, None]
-            sums.index_add_(0, support_cells.flatten(), used.flatten(0, 2))
+            used = is_held[..., None] * in_shot  # [episodes, ways, slots, shots]
+            _add(uses, support_cells, used)
+            _add(sums, support_cells, used.mul_(surprises.sum(1)[:, None, None]))
             balance = ((signs[support_cells] * is_held)[..., None] * in_shot).sum(2, keepdim=True)
-            signed = surprises.unflatten(1, (source.ways, -1)).mul_(balance)
-            pairs.index_add_(0, cells.flatten(), signed.flatten(0, 2).double())
+            _add(pairs, cells, surprises.unflatten(1, (source.ways, -1)).mul_(balance))
         # A row among the supports displaces another of its class, which hides part of its effect.
         drawn = uses.sum(0) / (len(self._hits) * source.ways)
         rows = self.tensor(self._cells.class_rows).repeat(2)[:, None]
@@ -224,6 +222,11 @@ class _Passes:
             x.new_zeros(size, x.shape[1]).index_add_(0, self._strata, x) for x in (sums, weights)
         )
         return (top / bottom.clamp(min=1e-300))[self._strata]
+
+
+def _add(sums: Tensor, cells: Tensor, values: Tensor) -> None:
+    rows = values.reshape(-1, sums.shape[1]).contiguous()
+    backend_for(sums.device).add_class_sums(rows, cells.flatten().contiguous(), sums)
 
 
 def _caveat(protocol: Protocol, cells: _Cells) -> str | None:

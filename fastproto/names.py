@@ -1,10 +1,13 @@
 """Methods by name, such as "est(dim=20)+l2+logistic(C=10)"."""
 
 import ast
+import functools
 import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
+
+_signature: Callable[[type], inspect.Signature] = functools.cache(inspect.signature)
 
 
 class Named:
@@ -15,7 +18,7 @@ class Named:
     @property
     def name(self) -> str:
         """The kind, with the arguments that are not at their defaults."""
-        parameters = inspect.signature(type(self)).parameters.values()
+        parameters = _signature(type(self)).parameters.values()
         given = [(p.name, getattr(self, p.name), p.default) for p in parameters]
         changed = ", ".join(f"{key}={value!r}" for key, value, default in given if value != default)
         return f"{self.kind}({changed})" if changed else self.kind

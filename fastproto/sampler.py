@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -70,8 +71,10 @@ class EpisodeSampler(torch.utils.data.Sampler[list[int]]):
         # A generator, because a DataLoader with workers makes an iterator that it never starts.
         first = self.epoch * self.episodes
         self.epoch += 1
-        for number in range(first, first + self.episodes):
-            yield self.episode(number).tolist()
+        step = max(1, 2**14 // (self.ways * (max(self.shots) + self.queries) * self.world_size))
+        for number in range(first, first + self.episodes, step):
+            for items in self._draw(number, min(step, first + self.episodes - number)):
+                yield items.tolist()
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass that of `epoch`."""
@@ -79,11 +82,17 @@ class EpisodeSampler(torch.utils.data.Sampler[list[int]]):
 
     def episode(self, number: int) -> Tensor:
         """Return the item numbers of this rank's episode `number`, counted across epochs."""
-        place = whole_number("number", number, 0) * self.world_size + self.rank
-        support, query = self._source.fetch(place, place + 1, CPU)
-        # The ranks of one step share their shot, so that none waits for a larger episode.
-        shot = self.shots[random_key(self.seed, int(number)) % len(self.shots)]
-        return torch.cat([support[..., :shot].flatten(), query.flatten()])
+        return torch.from_numpy(next(self._draw(whole_number("number", number, 0), 1)))
+
+    def _draw(self, first: int, count: int) -> Iterator[np.ndarray]:
+        """Yield `count` episodes from `first` on, which costs less than asking for each."""
+        start = first * self.world_size + self.rank
+        drawn = self._source.fetch(start, start + (count - 1) * self.world_size + 1, CPU)
+        supports, queries = (rows.numpy()[:: self.world_size] for rows in drawn)
+        for number, (support, query) in enumerate(zip(supports, queries, strict=True), first):
+            # The ranks of one step share their shot, so that none waits for a larger episode.
+            shot = self.shots[random_key(self.seed, number) % len(self.shots)]
+            yield np.concatenate([support[:, :shot], query], axis=None)
 
     def split(self, batch: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Return a batch's support, support labels, query and query labels (0..ways - 1)."""

@@ -107,7 +107,7 @@ def _fitted(banks: Banks, protocol: Protocol, method: Method, guess: bool) -> tu
     each = 8 * (
         6 * supports * (min(supports, dim) + ways) + 3 * ways * (dim + ways * source.queries)
     )
-    step = max(1, (2**26 if device.type == "cpu" else 2**30) // each)
+    step = max(1, min(source.count, (2**26 if device.type == "cpu" else 2**30) // each))
     _require_room(protocol, device, step * each + 24 * supports * dim)
 
     def score_run(first: int, support: Tensor, query: Tensor) -> tuple[Tensor, Tensor, Any]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from fastproto.bank import FeatureBank
 from fastproto.checks import checked_device, require_memory
 from fastproto.inputs import as_bank
-from fastproto.kernels import backend_for
+from fastproto.kernels import Centres, backend_for
 from fastproto.kernels.linalg import algebra_for, float64_home, without_autocast
 from fastproto.progress import report_progress
 from fastproto.ranks import my_runs, sum_over_ranks
@@ -27,7 +27,7 @@ class ClassStats:
         between: the scatter of the class means about the mean of all rows, each class alike.
         within: the mean of the classes' covariances (divisor n_c), each class alike.
         total: the covariance of all rows (divisor n).
-        backend: the array module that accumulated them.
+        backend: the array module for their device: "numpy", "cupy" or "torch".
     """
 
     classes: np.ndarray
@@ -92,8 +92,7 @@ class Moments:
     @cached_property
     def hashes(self) -> Tensor:
         """A hash of each row."""
-        parts = self.bank.in_chunks(self._numbers, self.device)
-        return torch.cat([backend_for(self.device).hash_rows(self.read(part)) for part in parts])
+        return self.bank.hash_rows(self._numbers, self.read)
 
     @cached_property
     def means(self) -> Tensor:
@@ -143,35 +142,18 @@ class Moments:
         return self.counts.new_zeros(self.dim, self.dim)
 
     def _scatter(self, rows: Tensor) -> Tensor:
-        scatter = self._new_covariance()
-        with self.algebra.working():
-            total, array = self.algebra.array(scatter), self.algebra.array(rows)
-            total += array.T @ array
-        return scatter
+        return self._new_covariance().addmm_(rows.T, rows)
 
     def _residual_scatter(self, weights: Tensor | None) -> Tensor:
         """Return the mean over rows of weights[class] * e e^T, where e is a row's residual."""
         squarable = 1e-10 < self.bank.table.peak < 1e10
         dtype = torch.promote_types(self.dtype, self.algebra.product_dtype())
         anchors = self.means.to(dtype if squarable else torch.float64)
-        shares = self.counts if weights is None else self.counts * weights
-        roots = None if weights is None or self._is_balanced else weights.sqrt().to(anchors.dtype)
+        scales = torch.ones_like(self.counts) if weights is None else weights.sqrt()
+        about, scatter = Centres(anchors, scales.to(anchors.dtype)), self._new_covariance()
+        for rows, classes in self._chunks():
+            backend_for(self.device).add_scatter(self.algebra, rows, classes, about, scatter)
+        sum_over_ranks(scatter)
         # Residuals about the rounded means are exact; this is what the rounding adds to them.
-        rounding = (self.means - anchors) * shares.sqrt()[:, None]
-        algebra, scatter = self.algebra, self._new_covariance()
-        # Everything in the loop stays in the array module: on a CPU, torch's threads and those of
-        # NumPy's BLAS would each spin while the others work.
-        with algebra.working():
-            total, centres, excess = map(algebra.array, (scatter, anchors, rounding))
-            for rows, classes in self._chunks():
-                places = algebra.array(classes)
-                residuals = centres[places]
-                residuals -= algebra.array(rows if rows.itemsize > 2 else rows.float())
-                if roots is not None:
-                    residuals *= algebra.array(roots)[places][:, None]
-                total += residuals.T @ residuals
-                del residuals  # so that the next chunk takes its memory
-            sum_over_ranks(scatter)
-            total -= excess.T @ excess
-            total /= len(self._numbers)
-        return scatter
+        scatter -= self._scatter((self.means - anchors) * (self.counts.sqrt() * scales)[:, None])
+        return scatter.tril_().add_(scatter.tril(-1).T).div_(len(self._numbers))

@@ -24,7 +24,7 @@ def spectrum(stats: ClassStats | Moments) -> np.ndarray:
     """Return the eigenvalues of the total covariance, in descending order."""
     total = stats.total
     algebra = algebra_for(total.device)
-    with algebra.working() as xp:
+    with algebra.working(len(total)) as xp:
         values = algebra.tensor(xp.linalg.eigvalsh(algebra.array(total)))
     return values.flip(0).clamp(min=0).cpu().numpy()
 

@@ -13,6 +13,7 @@ from torch.nn.utils.parametrizations import weight_norm
 import fastproto as fp
 from fastproto.heads.base import Draws
 from fastproto.heads.baseline import batch_order, initial_weights
+from fastproto.kernels.linalg import algebra_for
 from fastproto.span import EpisodeRows, Supports
 
 PER_EPISODE = ["baseline", "baseline++", "ridge", "logistic", "episode-est", "episode-lda+l2"]
@@ -116,8 +117,20 @@ def test_probes_match_scikit_learn(hardware, kind, ways, shots, dim, scale, stre
     assert_result(result, scores, 1e-4)
 
 
+def test_eigenpairs_near_a_guess_are_right_whether_or_not_the_guess_is_good():
+    rng = np.random.default_rng(0)
+    guess, noise = rng.normal(size=(5, 3, 24)), rng.normal(size=(5, 24, 24))
+    guess[4, 2] = 0
+    rho = np.array([0, 1e-4, 1e-2, 10, 1e-3])[:, None, None]
+    matrices = guess.mT @ guess - rho * (noise @ noise.mT)
+    values, vectors = algebra_for(torch.device("cpu")).top_eigenpairs_near(matrices, 3, guess)
+    assert_allclose(values, np.linalg.eigvalsh(matrices)[:, :-4:-1], atol=1e-10)
+    assert_allclose(matrices @ vectors, vectors * values[:, None], atol=1e-7)
+    assert_allclose(vectors.mT @ vectors, np.broadcast_to(np.eye(3), (5, 3, 3)), atol=1e-12)
+
+
 @pytest.mark.parametrize("name", ["episode-est", "episode-est+l2", "episode-lda", "episode-lda+l2"])
-@pytest.mark.parametrize(("shots", "dim"), [(3, 40), (6, 9), (1, 20)])
+@pytest.mark.parametrize(("shots", "dim"), [(3, 40), (6, 9), (1, 20), (9, 60)])
 def test_per_episode_transforms_match_scipy(hardware, algebra, name, shots, dim):
     bank = make_bank(dim=dim) + 1
     result = fp.evaluate(bank.to(hardware), transform=name, ways=4, shots=shots, episodes=6)

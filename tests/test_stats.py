@@ -9,6 +9,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 from oracles import WORKED_LABELS, WORKED_ROWS, literal_stats, make_bank, ragged_classes
+from threadpoolctl import threadpool_info
 
 import fastproto as fp
 from fastproto.kernels import Backend, backend_for
@@ -56,6 +57,22 @@ def test_unbalanced_classes_in_chunks(hardware, algebra, monkeypatch, dtype, sca
     stored = torch.from_numpy(rows * scale + offset).to(hardware, dtype)
     tolerance = 1e-12 if dtype == torch.double else 2e-6
     assert_stats(fp.class_stats(stored, labels), stored.double().cpu(), labels, tolerance)
+
+
+def test_each_back_end_and_thread_count_gives_the_same_covariances(device, threads):
+    rows, labels = ragged_classes(5, 70, least=200)
+    found = []
+    for count in (1, 3):
+        threads(count)
+        found.append(fp.class_stats(rows.astype(np.float32), labels, device=device))
+    assert_stats(found[0], rows.astype(np.float32).astype(float), labels, 2e-6)
+    assert_allclose(found[0].within.cpu(), found[1].within.cpu(), rtol=1e-12)
+
+
+def test_a_solver_leaves_the_threads_of_blas_as_they_were():
+    before = threadpool_info()
+    fp.PCA().fit(make_bank())
+    assert threadpool_info() == before
 
 
 def test_a_split_is_selected_and_classes_are_sorted():

@@ -6,6 +6,7 @@
 #include "product.h"
 #include "combine.h"
 #include "scans.h"
+#include "scatter.h"
 #include "episode_rows.h"
 #include "rescore.h"
 #include "judge.h"
@@ -20,7 +21,8 @@
 #include "descent.h"
 
 constexpr Kernels kernels_named(const char* name) {
-  return {name,     score_episodes,    score_by_table, forward,
-          backward, peak_magnitude,    add_class_sums, hash_rows,
-          project,  multiply_supports, mix_supports,   train_heads};
+  return {name,       score_episodes, score_by_table,    forward,
+          backward,   peak_magnitude, add_class_sums,    add_scatter,
+          hash_rows,  project,        multiply_supports, mix_supports,
+          train_heads};
 }

@@ -6,9 +6,26 @@ from importlib.util import find_spec
 
 import torch
 
-from fastproto.kernels.reference import Backend, ClassTensors, Gathered, Plan, Table, Workload
+from fastproto.kernels.reference import (
+    Backend,
+    Centres,
+    ClassTensors,
+    Gathered,
+    Plan,
+    Table,
+    Workload,
+)
 
-__all__ = ["Backend", "ClassTensors", "Gathered", "Plan", "Table", "Workload", "backend_for"]
+__all__ = [
+    "Backend",
+    "Centres",
+    "ClassTensors",
+    "Gathered",
+    "Plan",
+    "Table",
+    "Workload",
+    "backend_for",
+]
 
 
 def backend_for(device: torch.device) -> Backend:

@@ -13,9 +13,9 @@ from torch import Tensor
 from fastproto.kernels import backend_for, reference_loss
 from fastproto.kernels.batch import ARGUMENTS, Batch, make_batch
 from fastproto.kernels.reference import Gradients, LossKernels
+from fastproto.kernels.tracing import PLAIN, is_traced
 
 _DENSE = torch.contiguous_format
-_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def run(batch: Batch, with_accuracy: bool = False) -> tuple[Tensor, Tensor | None]:
@@ -23,7 +23,7 @@ def run(batch: Batch, with_accuracy: bool = False) -> tuple[Tensor, Tensor | Non
     support = batch.support
     if torch._C._are_functorch_transforms_active() or not (support.is_cpu or support.is_cuda):
         return _run_reference(batch)
-    if _is_traced(support) or (batch.query is not None and type(batch.query) not in _PLAIN):
+    if is_traced(support) or (batch.query is not None and type(batch.query) not in PLAIN):
         return _forward_op(*batch[:ARGUMENTS])[:2]
     backend = backend_for(support.device)
     if not isinstance(backend, LossKernels) or torch.autograd.forward_ad._current_level >= 0:
@@ -36,16 +36,9 @@ def run(batch: Batch, with_accuracy: bool = False) -> tuple[Tensor, Tensor | Non
 
 def renumber(labels: Tensor, asked: Tensor | None) -> tuple[Tensor, Tensor | None, int]:
     """Return both labels as places among each episode's sorted classes, and the most classes."""
-    if _is_traced(labels) or torch._C._are_functorch_transforms_active():
+    if is_traced(labels):
         return reference_loss.renumber(labels, asked)
     return backend_for(labels.device).renumber(labels, asked)
-
-
-def _is_traced(tensor: Tensor) -> bool:
-    """Return whether something is watching the ops, or the tensor may have no memory to read."""
-    if torch.compiler.is_compiling() or type(tensor) not in _PLAIN:
-        return True
-    return torch._C._len_torch_dispatch_stack() > 0
 
 
 def _kernel_output(

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from fastproto import _native
 from fastproto.kernels.batch import Batch, checked_temperature
+from fastproto.kernels.linalg import Algebra
 from fastproto.kernels.reference import (
+    Centres,
     ClassTensors,
     Gathered,
     Gradients,
@@ -89,6 +91,20 @@ class CppBackend(LossKernels):
     def add_class_sums(self, rows: Tensor, classes: Tensor, sums: Tensor) -> None:
         addresses = classes.data_ptr(), sums.data_ptr()
         self._kernels.add_class_sums(_describe(rows), *addresses, torch.get_num_threads())
+
+    def add_scatter(
+        self, algebra: Algebra, rows: Tensor, classes: Tensor, about: Centres, total: Tensor
+    ) -> None:
+        is_extreme = about.rows.dtype != torch.promote_types(rows.dtype, torch.float32)
+        if is_extreme or algebra.name == "torch":
+            return super().add_scatter(algebra, rows, classes, about, total)
+        addresses = (
+            classes.data_ptr(),
+            about.rows.data_ptr(),
+            about.scales.data_ptr(),
+            total.data_ptr(),
+        )
+        return self._kernels.add_scatter(_describe(rows), *addresses, torch.get_num_threads())
 
     def _weigh_bits(self, rows: Tensor, multipliers: Tensor) -> Tensor:
         narrow, sums = multipliers.int(), multipliers.new_empty(len(rows))

@@ -1,16 +1,21 @@
 """The array module that does covariances and eigensolvers: NumPy and SciPy, CuPy, or torch."""
 
 import contextlib
+import functools
 import os
+import threading
 from collections.abc import Iterator
 from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 import torch
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 Array = Any  # of the chosen module
+_LARGE = 1024  # the width of a matrix
+_BLAS_LOCK = threading.RLock()
 
 
 class Algebra:
@@ -47,15 +52,15 @@ class Algebra:
         return exact_product_dtype(self.device)
 
     @contextlib.contextmanager
-    def working(self) -> Iterator[Any]:
-        """Yield `xp`, set to follow torch's stream and to report a solver's failure."""
+    def working(self, width: int) -> Iterator[Any]:
+        """Yield `xp`, set up for matrices so wide, on torch's stream, and reporting failures."""
         try:
-            with self._settings():
+            with self._settings(width):
                 yield self.xp
         except self.failures as error:
             raise ValueError(f"the {self.name} solver failed: {error}") from error
 
-    def _settings(self) -> contextlib.AbstractContextManager[Any]:
+    def _settings(self, width: int) -> contextlib.AbstractContextManager[Any]:
         return without_autocast(self.device)
 
 
@@ -70,8 +75,8 @@ class NumPyAlgebra(Algebra):
 
     def top_eigenpairs(self, matrix: Array, count: int) -> tuple[Array, Array]:
         size = matrix.shape[-1]
-        # SciPy can stop at the top few, but its own BLAS threads first contend with NumPy's.
-        if matrix.ndim > 2 or size < 1024 or count > size // 4:
+        # SciPy can stop at the top few, which repays its slow import only on a large matrix.
+        if matrix.ndim > 2 or size < _LARGE or count > size // 4:
             return super().top_eigenpairs(matrix, count)
         from scipy.linalg import eigh
 
@@ -92,6 +97,19 @@ class NumPyAlgebra(Algebra):
 
     def product_dtype(self) -> torch.dtype:
         return torch.float32
+
+    @contextlib.contextmanager
+    def _settings(self, width: int) -> Iterator[None]:
+        if width >= _LARGE:
+            yield
+            return
+        # Waking BLAS's threads while torch's still spin can take longer than the whole job. The
+        # lock keeps two callers from restoring each other's limit.
+        with _BLAS_LOCK, _thread_pools().limit(limits=1, user_api="blas"):
+            yield
+
+
+_thread_pools = functools.cache(ThreadpoolController)
 
 
 def _iterate(matrices: Array, start: Array) -> tuple[Array, Array, Array]:
@@ -137,7 +155,7 @@ class CuPyAlgebra(Algebra):
         return torch.float64 if os.environ.get("CUPY_TF32", "0") != "0" else torch.float32
 
     @contextlib.contextmanager
-    def _settings(self) -> Iterator[None]:
+    def _settings(self, width: int) -> Iterator[None]:
         import cupyx
 
         cuda, index = self.xp.cuda, self.device.index

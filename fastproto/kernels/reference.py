@@ -1,5 +1,6 @@
 """Every op in plain torch: the kernels' specification, and the path for devices without kernels."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from fastproto.kernels import reference_descent, reference_loss
 from fastproto.kernels.batch import Batch
-from fastproto.kernels.linalg import exact_product_dtype
+from fastproto.kernels.linalg import Algebra, exact_product_dtype
 from fastproto.kernels.reference_descent import Descent
 
 Gradients = list[Tensor | None]  # for the support, the query and the temperature
@@ -28,6 +29,13 @@ class ClassTensors(NamedTuple):
     members: Tensor | None
     starts: Tensor
     sizes: Tensor
+
+
+class Centres(NamedTuple):
+    """A row of class c has the residual (row - rows[c]) * scales[c], in the type of these."""
+
+    rows: Tensor
+    scales: Tensor
 
 
 class Gathered(NamedTuple):
@@ -125,12 +133,20 @@ class Backend:
         """Add each row to its class's row of the contiguous float64 `sums`."""
         sums.index_add_(0, classes, rows.double())
 
+    def add_scatter(
+        self, algebra: Algebra, rows: Tensor, classes: Tensor, about: Centres, total: Tensor
+    ) -> None:
+        """Add e^T e to at least the lower triangle of the float64 `total`, for residuals e."""
+        with algebra.working(len(total)):
+            places, sums = algebra.array(classes), algebra.array(total)
+            residuals = algebra.array(about.rows)[places]
+            residuals -= algebra.array(rows if rows.itemsize > 2 else rows.float())
+            residuals *= algebra.array(about.scales)[places][:, None]
+            sums += residuals.T @ residuals
+
     def hash_rows(self, rows: Tensor) -> Tensor:
         """Return an int64 hash of each row's values as float32. Saved transforms hold these."""
-        multipliers = _high_bits(
-            random_word(0, torch.arange(rows.shape[1], device=rows.device)), 33
-        )
-        return random_word(0, self._weigh_bits(rows, multipliers))
+        return random_word(0, self._weigh_bits(rows, _multipliers(rows.shape[1]).to(rows.device)))
 
     def _weigh_bits(self, rows: Tensor, multipliers: Tensor) -> Tensor:
         bits = rows.float().contiguous().view(torch.int32).long()
@@ -194,6 +210,11 @@ class Backend:
             if guesses is not None:
                 guesses[..., place] = nearest.view(query.shape)
         return torch.stack(correct), torch.stack(loss)
+
+
+@functools.lru_cache(maxsize=16)
+def _multipliers(dim: int) -> Tensor:
+    return _high_bits(random_word(0, torch.arange(dim, device="cpu")), 33)
 
 
 def _distances(queries: Tensor, sums: Tensor, counts: Tensor) -> Tensor:

@@ -1,35 +1,46 @@
 """When a CPU does better to multiply each pair of rows once: csrc/body/tabulate.h.
 
-Costs are rough cycle counts for eight lanes. They take no account of the machine or its threads,
-so that a call takes the same path everywhere.
+Costs are nanoseconds on two cores, fitted to timings of random shapes with AVX2 and AVX-512. They
+take no account of the machine or its threads, so that a call takes the same path everywhere.
 """
 
 import math
 
 from fastproto.kernels.reference import Workload
 
-_LANES, _COLUMNS = 8, 128
-_MULTIPLY_ADD = 0.08
+_LANES, _COLUMNS = 16, 128
 _MOST_BYTES = 2**27  # for the episodes of one call, each of which fills the table anew
 
 
 def tabulating_step(work: Workload, dim: int) -> int:
     """Return how many episodes one table should serve, or 0 if a table does not pay."""
-    episodes, ways, shots, queries, _, classes, pool_classes = work
-    softmax = len(shots) * (10 * ways + 40)
-    panel = _LANES * dim * ((ways - 1) * len(shots) + 4) * _MULTIPLY_ADD + softmax
-    direct = math.ceil(ways * queries / _LANES) * panel + ways * shots[-1] * dim / 3
-    if episodes * direct < 1e7:
+    direct = _direct_cost(work, dim)
+    if work.episodes * direct < 1e6:
         return 0
-    sizes, pool_sizes = classes.sizes.numpy(), pool_classes.sizes.numpy()
-    pairs = float(sizes.sum()) * pool_sizes.sum() + (sizes.astype(float) ** 2).sum()
-    table = pairs * (dim * _MULTIPLY_ADD * 1.1 + 2) + 5e4 * len(sizes)
-    blocks = (-(-pool_sizes // _COLUMNS)).mean()
-    panels = blocks * math.ceil(queries / blocks / _LANES)
-    visit = blocks * (2 * queries + 30 * len(shots) + 200) + shots[-1] ** 2
-    tabulated = ways * (visit + panels * (6 * ways * shots[-1] + softmax))
+    table, tabulated = _table_costs(work, dim)
     # Enough episodes that filling the table is a small part, if memory allows.
-    bytes_each = work.bytes_each + ways * (8 + 4 * len(shots))
-    calls = math.ceil(episodes / max(1, min(_MOST_BYTES // bytes_each, 20 * table / tabulated)))
-    pays = calls * table + episodes * tabulated < 0.75 * episodes * direct
-    return math.ceil(episodes / calls) if pays else 0
+    bytes_each = work.bytes_each + work.ways * (8 + 4 * len(work.shots))
+    step = max(1, min(_MOST_BYTES // bytes_each, 20 * table / tabulated))
+    calls = math.ceil(work.episodes / step)
+    pays = calls * table + work.episodes * tabulated < 0.85 * work.episodes * direct
+    return math.ceil(work.episodes / calls) if pays else 0
+
+
+def _direct_cost(work: Workload, dim: int) -> float:
+    """Of one episode."""
+    _, ways, shots, queries, *_ = work
+    panel = dim * (0.078 * (ways - 1) * len(shots) + 0.77) + 3.3 * ways * len(shots)
+    way = 0.04 * dim * (shots[-1] + len(shots)) + 6 * (shots[-1] + queries)
+    return math.ceil(ways * queries / _LANES) * panel + ways * way
+
+
+def _table_costs(work: Workload, dim: int) -> tuple[float, float]:
+    """Of filling the table, and then of one episode."""
+    _, ways, shots, queries, _, classes, pool_classes = work
+    sizes, pool_sizes = classes.sizes.numpy().astype(float), pool_classes.sizes.numpy()
+    pairs = sizes.sum() * pool_sizes.sum() + sizes @ sizes
+    blocks = (-(-pool_sizes // _COLUMNS)).mean()
+    averaging = 0.014 * (shots[-1] + len(shots)) * (pool_sizes.mean() + 24 * blocks)
+    softmax = 5 * len(shots) * blocks * math.ceil(queries / blocks / _LANES)
+    visit = ways * (averaging + softmax) + blocks * (0.46 * shots[-1] ** 2 + 1.8 * queries + 87)
+    return pairs * (0.008 * dim + 0.4) + 4e4 * len(sizes), ways * visit

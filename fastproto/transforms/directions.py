@@ -14,7 +14,7 @@ NEGLIGIBLE = 1e-10  # of the largest eigenvalue
 def est_directions(
     algebra: Algebra, offsets: Tensor, within: Tensor, rho: float, count: int
 ) -> tuple[Tensor, Tensor]:
-    with algebra.working():
+    with algebra.working(within.shape[-1]):
         means = algebra.array(offsets)
         matrix = means.mT @ means - rho * algebra.array(within)
         # The offsets are linearly dependent, so all but one span them.
@@ -26,7 +26,7 @@ def lda_directions(
     algebra: Algebra, offsets: Tensor, within: Tensor, shrinkage: float, width: int, count: int
 ) -> tuple[Tensor, Tensor]:
     """`width` is the features' own D, which `offsets` may have been reduced from."""
-    with algebra.working() as xp:
+    with algebra.working(within.shape[-1]) as xp:
         matrix, means = algebra.array(within) * 1, algebra.array(offsets)
         at = xp.arange(matrix.shape[-1])
         spread, separation = matrix[..., at, at].sum(-1), (means * means).sum((-2, -1))

@@ -1,5 +1,6 @@
 """The transforms of Cao, Law and Fidler, and of Hou and Sato."""
 
+import math
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from fastproto.checks import real_number, whole_number
 from fastproto.kernels.linalg import exact_product_dtype
+from fastproto.kernels.tracing import is_traced
 from fastproto.stats import Moments
 from fastproto.transforms.base import Transform
 from fastproto.transforms.directions import est_directions, is_significant, lda_directions
@@ -21,6 +23,11 @@ class L2(Transform):
 
     def forward(self, features: Any) -> Tensor:
         rows = self._accept(features)
+        # Only here can a branch look at a value without a wait or a broken trace.
+        if rows.is_cpu and not (is_traced(rows) or torch.jit.is_tracing()):
+            lengths = torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
+            if math.isfinite(lengths.detach().sum()):
+                return rows / lengths.clamp(min=1e-12)
         # Dividing by the largest entry first keeps the squares in range.
         peak = rows.detach().abs().amax(-1, keepdim=True).clamp(min=1e-12)
         scaled = rows / peak
@@ -83,7 +90,7 @@ class PCA(_Projection):
 
     def _solve(self, moments: Moments, count: int) -> tuple[Tensor, Tensor]:
         algebra, total = moments.algebra, moments.total
-        with algebra.working():
+        with algebra.working(moments.dim):
             values, vectors = algebra.top_eigenpairs(algebra.array(total), count)
             return algebra.tensor(values), algebra.tensor(vectors).T
 
