@@ -92,10 +92,8 @@ class ConfusionTally:
         order = order[np.isin(order, of_rows[protocol.source.rows_used()[0]])]
         places = np.zeros(len(side.classes), np.int64)
         places[order] = np.arange(len(order))
-        self._names, self._of_rows = (
-            side.classes.names[order],
-            torch.from_numpy(places[of_rows]).to(device),
-        )
+        self._names = side.classes.names[order]
+        self._of_rows = torch.from_numpy(places[of_rows]).to(device)
         shape = len(order), len(order), len(protocol.shots)
         what = f"confusion matrices of {len(order):,} classes"
         require_memory(16 * int(np.prod(shape)), what, "ask for fewer shots")

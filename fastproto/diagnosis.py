@@ -42,10 +42,8 @@ class Diagnosis(Tabular):
     def __init__(self, before: Moments, moments: Moments, result: Result) -> None:
         self.result, self.accuracy = result, result.accuracy
         self.shots, self.ways = result.shots, result.ways
-        self.variance_ratio, self.eigenvalues = (
-            theory.variance_ratio(moments),
-            theory.spectrum(moments),
-        )
+        self.variance_ratio = theory.variance_ratio(moments)
+        self.eigenvalues = theory.spectrum(moments)
         self.intrinsic_dim = theory.intrinsic_dim(self.eigenvalues)
         self.vc_gap = theory.vc_gap(self.intrinsic_dim + 1, self.shots)
         with np.errstate(over="ignore", invalid="ignore", divide="ignore"):

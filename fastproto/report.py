@@ -1,8 +1,9 @@
-"""A titled table, as text for a terminal as HTML for a notebook, and as data."""
+"""A titled table, as text for a terminal, as HTML for a notebook, and as data."""
 
 import csv
 import io
 import math
+import re
 from collections.abc import Sequence
 from html import escape
 from typing import Any, NamedTuple
@@ -83,8 +84,9 @@ def as_csv(records: list[dict[str, Any]], line_end: str) -> str:
 
 
 def _inert(cell: Any) -> Any:
-    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{cell}" if is_formula else cell
+    if not isinstance(cell, str) or re.fullmatch(r"[+-][0-9]+(\.[0-9]+)?", cell):  # a label like -1
+        return cell
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
 
 def records_of(**columns: Any) -> list[dict[str, Any]]:

@@ -57,10 +57,8 @@ class Span:
     """
 
     def __init__(self, support: EpisodeRows, centred: bool) -> None:
-        self._support, self._backend = (
-            Gathered(*support, centred),
-            backend_for(support.table.device),
-        )
+        self._support = Gathered(*support, centred)
+        self._backend = backend_for(support.table.device)
         self.is_whole_space = support.numbers.shape[1] >= support.dim
         if self.is_whole_space:
             self.coordinates = self._support.map(lambda rows: rows)

@@ -27,7 +27,7 @@ class ClassStats:
         between: the scatter of the class means about the mean of all rows, each class alike.
         within: the mean of the classes' covariances (divisor n_c), each class alike.
         total: the covariance of all rows (divisor n).
-        backend: the array module for their device: "numpy", "cupy" or "torch".
+        backend: the array module in use on their device: "numpy", "cupy" or "torch".
     """
 
     classes: np.ndarray

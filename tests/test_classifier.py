@@ -212,6 +212,20 @@ def test_the_commands(tmp_path, monkeypatch):
     assert "width 12, but these have width 4" in run("predict model.npz narrow.npy").stderr
 
 
+def test_signed_labels_are_printed_as_they_are(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("rows.csv").write_text("label,a,b\n-1,0.5,0.1\n+1,9.5,0.2\n-1+A1,0.1,9.5\n")
+    CliRunner().invoke(app, ["fit", "rows.csv", "--out", "model.npz"])
+    with pytest.warns(UserWarning, match="not calibrated"):
+        printed = CliRunner().invoke(app, ["predict", "model.npz", "rows.csv"]).stdout
+    assert [line.split(",")[1] for line in printed.split()[1:]] == ["-1", "+1", "'-1+A1"]
+
+
+def test_one_row_a_class_is_not_taken_for_regression(recwarn):
+    fp.PrototypeClassifier().fit(np.eye(40), np.arange(40))
+    assert not recwarn
+
+
 def test_real_intents_are_calibrated(shared_data):
     bank = fp.load(shared_data / "clinc150_minilm.npz")
     rows, labels, known = bank.features, bank.labels, np.arange(len(bank)) % 10 == 0

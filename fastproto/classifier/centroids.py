@@ -62,9 +62,8 @@ class Prototypes(NamedTuple):
     def distances(self, rows: Tensor, unit: float = 1.0) -> Tensor:
         """Return the squared distances [n, columns], in multiples of `unit`."""
         means, ways = self.table.rows, len(self.classes)
-        if not all(
-            1e-10 < size < 1e10 for size in (self.table.peak, unit**0.5)
-        ):  # squares must fit
+        squares_fit = all(1e-10 < size < 1e10 for size in (self.table.peak, unit**0.5))
+        if not squares_fit:
             means, rows = means.double(), rows.double()
         labels = torch.arange(ways, device=rows.device)
         found = prototypical_logits(means, labels, rows, ways=ways, temperature=unit).neg_()

@@ -1,6 +1,7 @@
 """The classifier as scikit-learn expects one."""
 
 import os
+import warnings
 from typing import Any, Self
 
 import numpy as np
@@ -67,10 +68,8 @@ class PrototypeClassifier(ClassifierMixin, BaseEstimator):
     def predict_proba(self, X: Any) -> np.ndarray:
         """Return probabilities [n, C], in float64 for rows of float64 and else in float32."""
         rows = self._rows_to_label(X)
-        shape, dtype = (
-            (len(rows), len(self.classes_)),
-            np.float64 if rows.dtype == torch.float64 else np.float32,
-        )
+        shape = (len(rows), len(self.classes_))
+        dtype = np.float64 if rows.dtype == torch.float64 else np.float32
         require_memory(
             shape[0] * shape[1] * dtype().itemsize, "the probabilities", "pass fewer rows"
         )
@@ -111,7 +110,9 @@ class PrototypeClassifier(ClassifierMixin, BaseEstimator):
                 "PrototypeClassifier requires y to be passed, but the target y is None"
             )
         rows, labels = judge._rows(X), column_or_1d(as_numpy(y), warn=True)
-        check_classification_targets(labels)
+        with warnings.catch_warnings():  # a row or two a class is no sign of a mistake here
+            warnings.filterwarnings("ignore", "The number of unique classes")
+            check_classification_targets(labels)
         bank = FeatureBank(rows, labels)
         bank.index.names = bank.classes.astype(labels.dtype)
         bank.columns = list(getattr(judge, "feature_names_in_", ())) or None

@@ -74,10 +74,8 @@ class Model:
         gaps = torch.empty(0, 0) if given.is_fitted else gaps_by_folds(given, bank)
         rows = chain(bank.read(bank.index.rows()[:1]))[:0]
         numbers = rows.new_empty(0, dtype=torch.int64)
-        centroids, sample = (
-            Centroids.empty(0, rows.shape[1], bank.device),
-            Sample(rows, numbers, numbers),
-        )
+        centroids = Centroids.empty(0, rows.shape[1], bank.device)
+        sample = Sample(rows, numbers, numbers)
         start = cls(
             chain, bank.dim, bank.columns, bank.classes[:0], centroids, sample, gaps, 1.0, False
         )

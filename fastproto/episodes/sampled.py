@@ -14,7 +14,7 @@ from fastproto.episodes.groups import Dealer
 from fastproto.episodes.population import Population
 from fastproto.episodes.source import CPU, EMPTY, EpisodeSource
 from fastproto.kernels import backend_for
-from fastproto.kernels.reference import random_word
+from fastproto.kernels.splitmix import random_word
 
 
 def random_key(*numbers: int) -> int:

@@ -90,10 +90,8 @@ class EpisodeSource:
 
     def runs(self, count: int | None = None, slots: int = 2**20) -> Iterator[tuple[int, int]]:
         """Yield (first, last) runs of the first `count` episodes, each of about so many slots."""
-        count, step = (
-            count or self.count,
-            max(1, slots // (self.ways * (self.supports + self.queries))),
-        )
+        count = count or self.count
+        step = max(1, slots // (self.ways * (self.supports + self.queries)))
         return ((first, min(first + step, count)) for first in range(0, count, step))
 
     def materialise(self) -> Episodes:

@@ -7,8 +7,8 @@ from torch.nn.functional import pad
 from fastproto.checks import whole_number
 from fastproto.heads.base import Draws, Head
 from fastproto.kernels import backend_for
-from fastproto.kernels.reference import random_word
 from fastproto.kernels.reference_descent import Descent
+from fastproto.kernels.splitmix import random_word
 from fastproto.span import EpisodeRows, Span, Supports
 
 

@@ -1,10 +1,11 @@
 """CSV and TSV. The first rows decide the separator, the header and the types; Arrow reads all."""
 
+import contextlib
 import csv
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -13,7 +14,7 @@ from pyarrow import csv as arrow_csv
 
 from fastproto.io.layouts import BankArrays, Choices, Path, find_name, names_ids, names_labels
 from fastproto.io.limits import require_room
-from fastproto.io.tables import from_table, label_by_name, label_by_values
+from fastproto.io.tables import asked_columns, from_table, label_by_name, label_by_values
 
 _SAMPLE_ROWS = 24
 # A number in any notation, (0.5) and 0.5- too: Arrow then names those that it cannot read.
@@ -48,6 +49,8 @@ def read_delimited(path: Path, choices: Choices) -> BankArrays:
         for name in columns
         if name not in texts and (choices.feature_columns or name not in ids)
     ]
+    if choices.has_own_labels and choices.feature_columns:  # nothing else is looked at
+        free = asked_columns(shape.names, choices)
     numbers = [
         name
         for name in free
@@ -194,32 +197,35 @@ def _read(
     def on_odd_row(row: arrow_csv.InvalidRow) -> str:
         return "error" if row.text.strip(f' \t"\x1a{shape.separator}') else "skip"
 
-    with pa.OSFile(os.fspath(path)) as file:
-        file.seek(shape.start)
-        try:
-            return arrow_csv.read_csv(
-                file,
-                arrow_csv.ReadOptions(column_names=shape.names, block_size=2**22),
-                arrow_csv.ParseOptions(
-                    delimiter=shape.separator,
-                    newlines_in_values=True,
-                    invalid_row_handler=on_odd_row,
-                ),
-                arrow_csv.ConvertOptions(
-                    column_types={name: types.get(name, pa.string()) for name in shape.names},
-                    null_values=[""],  # so that NA is a label, and in a number's place an error
-                    strings_can_be_null=True,
-                    decimal_point=decimal,
-                    include_columns=only,
-                ),
-            )
-        except pa.ArrowInvalid as error:
-            text = re.sub(
-                r"CSV column #(\d+)",
-                lambda found: f"column {shape.names[int(found[1])]!r}",
-                str(error),
-            )
-            raise ValueError(text[:300]) from None
+    converting = arrow_csv.ConvertOptions(
+        column_types={name: types.get(name, pa.string()) for name in shape.names},
+        null_values=[""],  # so that NA is a label, and in a number's place an error
+        strings_can_be_null=True,
+        decimal_point=decimal,
+        include_columns=only,
+    )
+
+    def read(handler: Callable[..., str] | None) -> pa.Table:
+        # Arrow's threads may outlive the call, and abort the process if they hold a Python object.
+        reading = arrow_csv.ReadOptions(
+            column_names=shape.names, block_size=2**22, use_threads=handler is None
+        )
+        parsing = arrow_csv.ParseOptions(
+            delimiter=shape.separator, newlines_in_values=True, invalid_row_handler=handler
+        )
+        with pa.OSFile(os.fspath(path)) as file:
+            file.seek(shape.start)
+            return arrow_csv.read_csv(file, reading, parsing, converting)
+
+    with contextlib.suppress(pa.ArrowInvalid):
+        return read(None)
+    try:
+        return read(on_odd_row)
+    except pa.ArrowInvalid as error:
+        text = re.sub(
+            r"CSV column #(\d+)", lambda x: f"column {shape.names[int(x[1])]!r}", str(error)
+        )
+        raise ValueError(text.replace("Row #", "data row ")[:300]) from None
 
 
 def _parse_lists(name: str, column: pa.ChunkedArray) -> pa.ChunkedArray:

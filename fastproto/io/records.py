@@ -22,11 +22,9 @@ def read_record(path: Path, kind: str, version: int) -> tuple[Any, dict[str, np.
     arrays = read_arrays(path)
     try:
         header = json.loads(arrays.pop("header").item())
-        found, is_newer, settings = (
-            header["format"],
-            header["version"] > version,
-            header["settings"],
-        )
+        found = header["format"]
+        is_newer = header["version"] > version
+        settings = header["settings"]
     except (KeyError, TypeError, ValueError):
         found = None
     if found != f"fastproto.{kind}":

@@ -68,9 +68,7 @@ def from_table(
     family = set(_family(names))
     filled = (name for name in names if name in family or table[name].null_count < len(table))
     columns = {name: table[name] for name in filled}
-    asked = [
-        name for pattern in choices.feature_columns or () for name in _matching(pattern, names)
-    ]
+    asked = asked_columns(names, choices)
     label, codes, classes, split = None, None, None, None
     if not choices.has_own_labels:
         label = label_by_name(names, choices) or label_by_values(table, {*asked, *family})
@@ -96,6 +94,10 @@ def from_table(
     note = "; ".join(str(part) for part in parts if part)
     matrix, named = _matrix(table.select(chosen)), chosen if len(chosen) > 1 else None
     return BankArrays(matrix, codes, classes, split, note, groups, named)
+
+
+def asked_columns(names: list[str], choices: Choices) -> list[str]:
+    return [name for pattern in choices.feature_columns or () for name in _matching(pattern, names)]
 
 
 def _matching(pattern: str, names: list[str]) -> list[str]:
@@ -148,9 +150,8 @@ def label_by_values(table: pa.Table, features: Container[str] = ()) -> str:
     def could_be(name: str, column: pa.ChunkedArray) -> bool:
         if name in features or plain_name(name) in _BOOKKEEPING or pa.types.is_nested(column.type):
             return False
-        return (not _is_number(column.type) or _is_whole(column)) and 1 < _distinct(column) <= len(
-            column
-        ) / 2
+        is_discrete = not _is_number(column.type) or _is_whole(column)
+        return is_discrete and 1 < _distinct(column) <= len(column) / 2
 
     return only_label([name for name in table.column_names if could_be(name, table[name])])
 
@@ -179,11 +180,8 @@ def _class_split(
     of_rows, parts = _encode("split", column)
     parts, of_classes = np.char.lower(parts.astype(str)), np.zeros(classes, int)
     of_classes[codes] = of_rows
-    is_by_class = (of_classes[codes] == of_rows).all() and {"test"} < set(parts) <= {
-        "train",
-        "val",
-        "test",
-    }
+    is_split = {"test"} < set(parts) <= {"train", "val", "test"}
+    is_by_class = is_split and (of_classes[codes] == of_rows).all()
     return parts[of_classes] if is_by_class else None
 
 

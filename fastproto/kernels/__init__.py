@@ -6,15 +6,8 @@ from importlib.util import find_spec
 
 import torch
 
-from fastproto.kernels.reference import (
-    Backend,
-    Centres,
-    ClassTensors,
-    Gathered,
-    Plan,
-    Table,
-    Workload,
-)
+from fastproto.kernels.operands import Centres, ClassTensors, Gathered, Plan, Table, Workload
+from fastproto.kernels.reference import Backend
 
 __all__ = [
     "Backend",

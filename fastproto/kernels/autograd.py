@@ -12,7 +12,8 @@ from torch import Tensor
 
 from fastproto.kernels import backend_for, reference_loss
 from fastproto.kernels.batch import ARGUMENTS, Batch, make_batch
-from fastproto.kernels.reference import Gradients, LossKernels
+from fastproto.kernels.operands import Gradients
+from fastproto.kernels.reference import LossKernels
 from fastproto.kernels.tracing import PLAIN, is_traced
 
 _DENSE = torch.contiguous_format

@@ -10,16 +10,16 @@ from torch import Tensor
 from fastproto import _native
 from fastproto.kernels.batch import Batch, checked_temperature
 from fastproto.kernels.linalg import Algebra
-from fastproto.kernels.reference import (
+from fastproto.kernels.operands import (
     Centres,
     ClassTensors,
     Gathered,
     Gradients,
-    LossKernels,
     Plan,
     Table,
     Workload,
 )
+from fastproto.kernels.reference import LossKernels
 from fastproto.kernels.reference_descent import Descent
 from fastproto.kernels.tabulating import tabulating_step
 

@@ -2,8 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,76 +9,17 @@ from torch import Tensor
 from fastproto.kernels import reference_descent, reference_loss
 from fastproto.kernels.batch import Batch
 from fastproto.kernels.linalg import Algebra, exact_product_dtype
+from fastproto.kernels.operands import (
+    Centres,
+    ClassTensors,
+    Gathered,
+    Gradients,
+    Plan,
+    Table,
+    Workload,
+)
 from fastproto.kernels.reference_descent import Descent
-
-Gradients = list[Tensor | None]  # for the support, the query and the temperature
-
-
-class Table(NamedTuple):
-    """Finite floating-point rows [n, D] with adjacent channels, and their largest magnitude."""
-
-    rows: Tensor
-    peak: float
-
-
-class ClassTensors(NamedTuple):
-    """Class c is members[starts[c]:][:sizes[c]]. All are int64; no `members` means 0, 1, 2, ..."""
-
-    members: Tensor | None
-    starts: Tensor
-    sizes: Tensor
-
-
-class Centres(NamedTuple):
-    """A row of class c has the residual (row - rows[c]) * scales[c], in the type of these."""
-
-    rows: Tensor
-    scales: Tensor
-
-
-class Gathered(NamedTuple):
-    """Each episode's rows of a table in float64, if `centred` less the first of them."""
-
-    table: Tensor
-    numbers: Tensor  # [episodes, rows], contiguous int64
-    centred: bool = False
-
-    def map(self, function: Callable[..., Tensor], *per_episode: Tensor) -> Tensor:
-        """Return function(rows, *per_episode), taking few enough episodes to stay in cache."""
-        budget = 2**18 if self.table.is_cpu else 2**26
-        step = max(1, budget // (self.numbers.shape[1] * self.table.shape[1]))
-        results = []
-        for numbers, *rest in zip(
-            *(x.split(step) for x in (self.numbers, *per_episode)), strict=True
-        ):
-            rows = torch.embedding(self.table, numbers).double()
-            results.append(function(rows - rows[:, :1] if self.centred else rows, *rest))
-        return torch.cat(results)
-
-
-class Workload(NamedTuple):
-    """A whole call's episodes. Each way takes its rows from one class of each set."""
-
-    episodes: int
-    ways: int
-    shots: tuple[int, ...]  # ascending
-    queries: int
-    guess: bool
-    classes: ClassTensors
-    pool_classes: ClassTensors
-
-    @property
-    def bytes_each(self) -> int:
-        """Of one episode's row numbers and guesses."""
-        slots = self.shots[-1] + self.queries
-        return self.ways * (8 * slots + 4 * self.guess * self.queries * len(self.shots))
-
-
-class Plan(NamedTuple):
-    """`score` is `score_episodes` or a faster equal, to call on `step` episodes at a time."""
-
-    score: Callable[..., tuple[Tensor, Tensor]]
-    step: int
+from fastproto.kernels.splitmix import high_bits, random_word, shuffle
 
 
 class Backend:
@@ -118,8 +57,8 @@ class Backend:
         words = torch.arange(ways + 1, device=query.device)
         words[1:] += stream * ways
         keys = random_word(random_word(key, numbers), words)
-        chosen = _shuffle(keys[:, :1], len(classes.sizes), ways)
-        picks = _shuffle(keys[:, 1:, None], classes.sizes[chosen, None], queries + support.shape[2])
+        chosen = shuffle(keys[:, :1], len(classes.sizes), ways)
+        picks = shuffle(keys[:, 1:, None], classes.sizes[chosen, None], queries + support.shape[2])
         rows = classes.starts[chosen, None] + picks
         if classes.members is not None:
             rows = classes.members[rows]
@@ -214,7 +153,7 @@ class Backend:
 
 @functools.lru_cache(maxsize=16)
 def _multipliers(dim: int) -> Tensor:
-    return _high_bits(random_word(0, torch.arange(dim, device="cpu")), 33)
+    return high_bits(random_word(0, torch.arange(dim, device="cpu")), 33)
 
 
 def _distances(queries: Tensor, sums: Tensor, counts: Tensor) -> Tensor:
@@ -237,30 +176,3 @@ class LossKernels(Backend):
     def backward(self, batch: Batch, saved: Tensor, grad: Tensor, gradients: Gradients) -> None:
         """Fill the contiguous `gradients`. The temperature's starts as a zero for each query."""
         raise NotImplementedError
-
-
-def random_word(key: Tensor | int, counter: Tensor) -> Tensor:
-    """Return output number `counter` of SplitMix64 started at `key`, in wrapping int64."""
-    word = key + (counter + 1) * (0x9E3779B97F4A7C15 - 2**64)
-    word = (word ^ _high_bits(word, 30)) * (0xBF58476D1CE4E5B9 - 2**64)
-    word = (word ^ _high_bits(word, 27)) * (0x94D049BB133111EB - 2**64)
-    return word ^ _high_bits(word, 31)
-
-
-def _high_bits(word: Tensor, shift: int) -> Tensor:
-    return (word >> shift) & (2 ** (64 - shift) - 1)
-
-
-def _shuffle(key: Tensor, size: Tensor | int, count: int) -> Tensor:
-    """Return the first `count` cards [..., count] of a Fisher-Yates shuffle of 0..size - 1.
-
-    Step s swaps place s with place picks[s]. Following a pick back through the earlier swaps
-    finds its card without holding the deck.
-    """
-    slots = torch.arange(count, device=key.device)
-    picks = slots + (_high_bits(random_word(key, slots), 32) * (size - slots) >> 32)
-    cards = picks.clone()
-    for step in reversed(range(count - 1)):
-        later = cards[..., step + 1 :]
-        later.masked_fill_(later == picks[..., step, None], step)
-    return cards

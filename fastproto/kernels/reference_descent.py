@@ -35,11 +35,9 @@ def train_heads(
     for numbers in order:
         batches = features[:, numbers].split(BATCH, 1), targets[..., numbers].split(BATCH, 2)
         for rows, wanted in zip(*batches, strict=True):
-            products, scales, shrink = (
-                vectors @ rows.mT,
-                vectors.new_ones(()),
-                vectors.new_zeros(()),
-            )
+            products = vectors @ rows.mT
+            scales = vectors.new_ones(())
+            shrink = vectors.new_zeros(())
             if cosine_scale:
                 norms = vectors.norm(dim=2, keepdim=True)
                 scales = cosine_scale * lengths / norms

@@ -6,7 +6,7 @@ take no account of the machine or its threads, so that a call takes the same pat
 
 import math
 
-from fastproto.kernels.reference import Workload
+from fastproto.kernels.operands import Workload
 
 _LANES, _COLUMNS = 16, 128
 _MOST_BYTES = 2**27  # for the episodes of one call, each of which fills the table anew

@@ -18,11 +18,9 @@ class Graphed:
     """
 
     def __init__(self, job: Callable[..., None]) -> None:
-        self._job, self._stream, self._pool = (
-            job,
-            torch.cuda.Stream(),
-            torch.cuda.graph_pool_handle(),
-        )
+        self._job = job
+        self._stream = torch.cuda.Stream()
+        self._pool = torch.cuda.graph_pool_handle()
         self._calls: Counter[Size] = Counter()
         self._graphs: dict[Size, tuple[torch.cuda.CUDAGraph, list[Tensor]]] = {}
 

@@ -6,7 +6,8 @@ from torch import Tensor
 from fastproto.kernels.batch import Batch
 from fastproto.kernels.gpu import loss_backward, loss_forward, sample, score
 from fastproto.kernels.gpu.descent import train_heads
-from fastproto.kernels.reference import ClassTensors, Gradients, LossKernels, Plan, Table, Workload
+from fastproto.kernels.operands import ClassTensors, Gradients, Plan, Table, Workload
+from fastproto.kernels.reference import LossKernels
 from fastproto.kernels.reference_descent import Descent
 
 

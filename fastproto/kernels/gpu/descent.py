@@ -39,10 +39,8 @@ def _train(
     features += episode * rows * dim
     weights += (episode * ways + way) * (dim + 1)
     inside = (way < ways) & (channel < dim)
-    vectors, lengths = (
-        tl.load(weights + channel, inside, 0.0),
-        tl.load(weights + dim, way < ways, 0.0),
-    )
+    vectors = tl.load(weights + channel, inside, 0.0)
+    lengths = tl.load(weights + dim, way < ways, 0.0)
     velocities, length_velocities = tl.zeros_like(vectors), tl.zeros_like(lengths)
     steps = tl.cdiv(rows, _BATCH)
 

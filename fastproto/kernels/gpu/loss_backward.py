@@ -29,7 +29,7 @@ from fastproto.kernels.gpu.loss_state import (
     row_steps,
 )
 from fastproto.kernels.gpu.tiles import ceil_div, load_rows, tile_size
-from fastproto.kernels.reference import Gradients
+from fastproto.kernels.operands import Gradients
 
 _ROWS = 32
 
@@ -153,10 +153,8 @@ def _couplings(
         scale = inverse_norm(length)
         mean_scale = inverse_norm(tl.load(classes + ways + way, way < ways, 1.0))[None, :]
         couplings = slopes * scale * mean_scale
-        on_queries, on_means = (
-            slopes * values * scale * scale,
-            slopes * values * mean_scale * mean_scale,
-        )
+        on_queries = slopes * values * scale * scale
+        on_means = slopes * values * mean_scale * mean_scale
     else:
         if METRIC == EUCLIDEAN:
             # A distance within rounding of zero has no direction, and gets the subgradient 0.

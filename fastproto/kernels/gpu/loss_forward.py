@@ -248,10 +248,8 @@ def _reduce(partials, totals, loss, correct, counted, output, accuracy, MODE: tl
         part = tl.arange(0, 4)
         for first in range(0, programs, 256):
             at = first + tl.arange(0, 256)[None, :]
-            cells, inside = (
-                partials + part[:, None] * programs + at,
-                (part < 3)[:, None] & (at < programs),
-            )
+            cells = partials + part[:, None] * programs + at
+            inside = (part < 3)[:, None] & (at < programs)
             sums += tl.load(cells, inside, 0.0, cache_modifier=".cg").to(tl.float64)
         total = tl.sum(sums, 1)
         divisor = tl.maximum(tl.sum(tl.where(part == 2, total, 0.0)), 1.0)

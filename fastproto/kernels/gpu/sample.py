@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastproto.kernels.gpu.tiles import ceil_div
-from fastproto.kernels.reference import ClassTensors
+from fastproto.kernels.operands import ClassTensors
 
 _DECKS, _SLOTS = 32, 32
 

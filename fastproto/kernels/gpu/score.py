@@ -26,7 +26,7 @@ from fastproto.kernels.gpu.tiles import (
     split_product,
     tile_size,
 )
-from fastproto.kernels.reference import Table
+from fastproto.kernels.operands import Table
 
 _SUPPORTS = tl.constexpr(64)  # the most that are multiplied before they are averaged
 _PROTOTYPE_BYTES = 2**25  # of averaged prototypes at a time, so that they stay in the L2 cache

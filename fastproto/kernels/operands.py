@@ -1,0 +1,76 @@
+"""What the back ends' ops take and return. batch.py has those of the loss."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+Gradients = list[Tensor | None]  # for the support, the query and the temperature
+
+
+class Table(NamedTuple):
+    """Finite floating-point rows [n, D] with adjacent channels, and their largest magnitude."""
+
+    rows: Tensor
+    peak: float
+
+
+class ClassTensors(NamedTuple):
+    """Class c is members[starts[c]:][:sizes[c]]. All are int64; no `members` means 0, 1, 2, ..."""
+
+    members: Tensor | None
+    starts: Tensor
+    sizes: Tensor
+
+
+class Centres(NamedTuple):
+    """A row of class c has the residual (row - rows[c]) * scales[c], in the type of these."""
+
+    rows: Tensor
+    scales: Tensor
+
+
+class Gathered(NamedTuple):
+    """Each episode's rows of a table in float64, if `centred` less the first of them."""
+
+    table: Tensor
+    numbers: Tensor  # [episodes, rows], contiguous int64
+    centred: bool = False
+
+    def map(self, function: Callable[..., Tensor], *per_episode: Tensor) -> Tensor:
+        """Return function(rows, *per_episode), taking few enough episodes to stay in cache."""
+        budget = 2**18 if self.table.is_cpu else 2**26
+        step = max(1, budget // (self.numbers.shape[1] * self.table.shape[1]))
+        results = []
+        for numbers, *rest in zip(
+            *(x.split(step) for x in (self.numbers, *per_episode)), strict=True
+        ):
+            rows = torch.embedding(self.table, numbers).double()
+            results.append(function(rows - rows[:, :1] if self.centred else rows, *rest))
+        return torch.cat(results)
+
+
+class Workload(NamedTuple):
+    """A whole call's episodes. Each way takes its rows from one class of each set."""
+
+    episodes: int
+    ways: int
+    shots: tuple[int, ...]  # ascending
+    queries: int
+    guess: bool
+    classes: ClassTensors
+    pool_classes: ClassTensors
+
+    @property
+    def bytes_each(self) -> int:
+        """Of one episode's row numbers and guesses."""
+        slots = self.shots[-1] + self.queries
+        return self.ways * (8 * slots + 4 * self.guess * self.queries * len(self.shots))
+
+
+class Plan(NamedTuple):
+    """`score` is `score_episodes` or a faster equal, to call on `step` episodes at a time."""
+
+    score: Callable[..., tuple[Tensor, Tensor]]
+    step: int
