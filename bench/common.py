@@ -1,105 +1,125 @@
-"""What the benchmarks share: fair timing, peak memory, the hardware line and the output."""
+"""What the benchmarks share: contests, their options and their output."""
 
 import argparse
-import ctypes
+import fnmatch
+import functools
 import json
 import platform
-import re
-import statistics
 import sys
-import time
 from collections.abc import Callable, Mapping
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from limits import bandwidth, multiply_add_rate
+from timing import Job, peak_megabytes, race, read_field, seconds
 
 import fastproto
 from fastproto.kernels import backend_for
 from fastproto.report import Report
 
-Job = Callable[[], object]
+
+class Contest(NamedTuple):
+    """One job, through each of our interfaces and by other means."""
+
+    shape: str
+    ours: Mapping[str, Job]
+    # Given our first answer, exits if that is wrong and otherwise returns the other means.
+    rivals: Callable[[Any], Mapping[str, Job]]
+    multiply_adds: float = 0  # that the job's definition takes
+    bytes_moved: float = 0  # at the least
+    rival_share: float = 1  # of the job that a slow rival is timed on
+    rest: float = 0  # see `race`
+
+
+def hold(
+    name: str, contest: Contest, device: torch.device, budget: float = 3.0
+) -> list[dict[str, Any]]:
+    """Return a row for each interface, against the fastest rival."""
+    answers: list[Any] = []
+    firsts = {
+        interface: seconds(lambda job=job: answers.append(job()), device)
+        for interface, job in contest.ours.items()
+    }
+    rivals = contest.rivals(answers[0])
+    del answers[:]
+    for warm_up in rivals.values():
+        warm_up()
+    jobs = {**contest.ours, **{f"rival {name}": job for name, job in rivals.items()}}
+    times = race(jobs, device, budget, contest.rest)
+    rival_time, best = min((times[f"rival {name}"] / contest.rival_share, name) for name in rivals)
+    ratios = ", ".join(f"{rival_time / times[interface]:.2f}" for interface in contest.ours)
+    progress(f"{name}, {contest.shape}: {ratios}")
+    least = max(
+        contest.multiply_adds and contest.multiply_adds / multiply_add_rate(device),
+        contest.bytes_moved and contest.bytes_moved / bandwidth(device),
+    )
+    return [
+        {
+            "case": name,
+            "shape": contest.shape,
+            "via": interface,
+            "ms": times[interface] * 1e3,
+            "first_ms": firsts[interface] * 1e3,
+            "peak_MB": peak_megabytes(job, device),
+            "%_of_limit": 100 * least / times[interface] or None,
+            "rival": best,
+            "rival_ms": rival_time * 1e3,
+            "ratio": rival_time / times[interface],
+        }
+        for interface, job in contest.ours.items()
+    ]
+
+
+def by_interface(call: Callable[..., object], *tensors: torch.Tensor) -> dict[str, Job]:
+    """Return the call on tensors and, on a CPU, on NumPy arrays."""
+    jobs = {"torch": functools.partial(call, *tensors)}
+    if tensors[0].is_cpu:
+        jobs["numpy"] = functools.partial(call, *(tensor.numpy() for tensor in tensors))
+    return jobs
+
+
+def variants(function: Callable[..., Any], compiled: bool) -> dict[str, Callable[..., Any]]:
+    torch.compiler.reset()
+    return {"eager": function} | (
+        {"compiled": torch.compile(function, dynamic=False)} if compiled else {}
+    )
+
+
+def require(is_right: object, what: str) -> None:
+    if not is_right:
+        sys.exit(f"wrong answer: {what}")
 
 
 def argument_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     default = "cuda" if torch.cuda.is_available() else "cpu"
     parser.add_argument("--device", type=torch.device, default=default)
-    parser.add_argument("--only", nargs="+", metavar="CASE", help="run just these cases")
+    parser.add_argument(
+        "--only", nargs="+", metavar="CASE", help="names, or patterns such as fit-*"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    parser.add_argument(
+        "--no-compile", dest="compile", action="store_false", help="skip torch.compile"
+    )
     return parser
 
 
 def chosen(cases: Mapping[str, Any], only: list[str] | None) -> dict[str, Any]:
-    if unknown := set(only or ()) - set(cases):
-        sys.exit(f"no such case: {', '.join(sorted(unknown))}; the cases are {', '.join(cases)}")
-    return {name: case for name, case in cases.items() if not only or name in only}
-
-
-def seconds(job: Job, device: torch.device, calls: int = 1) -> float:
-    """Return the mean wall time of `calls` calls, with the device idle before and after."""
-    wait = torch.cuda.synchronize if device.type == "cuda" else lambda _: None
-    wait(device)
-    start = time.perf_counter()
-    for _ in range(calls):
-        job()
-    wait(device)
-    return (time.perf_counter() - start) / calls
-
-
-def race(
-    jobs: Mapping[str, Job], device: torch.device, budget: float = 6.0, rest: float = 0.0
-) -> dict[str, float]:
-    """Return each warm job's median time. They take turns, so that noise falls on all alike.
-
-    A `rest` before each turn lets the last job's threads stop spinning.
-    """
-    calls = {name: max(1, int(0.02 / seconds(job, device))) for name, job in jobs.items()}
-    times: dict[str, list[float]] = {name: [] for name in jobs}
-    deadline, rounds = time.perf_counter() + budget, 0
-    while rounds < 3 or (rounds < 25 and time.perf_counter() < deadline):
-        for name, job in jobs.items():
-            time.sleep(rest)
-            times[name].append(seconds(job, device, calls[name]))
-        rounds += 1
-    return {name: statistics.median(taken) for name, taken in times.items()}
-
-
-def peak_megabytes(job: Job, device: torch.device) -> float | None:
-    """Return the most memory that a call adds to its device, where the system can tell."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
-        job()
-        return (torch.cuda.max_memory_allocated(device) - before) / 1e6
-    if platform.libc_ver()[0] != "glibc":
-        return None
-    ctypes.CDLL(None).malloc_trim(0)  # or the call would reuse freed pages unseen
-    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-    before = _read_field("/proc/self/status", "VmRSS")
-    job()
-    after = _read_field("/proc/self/status", "VmHWM")
-    return max(0, int(after.split()[0]) - int(before.split()[0])) * 1024 / 1e6
-
-
-def keep_freed_memory() -> None:
-    """Stop glibc from returning freed blocks, whose page faults can halve a reference's speed."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
-        mallopt(trim_threshold, 2**31 - 1)
-        mallopt(mmap_max, 0)
-
-
-def _read_field(path: str, name: str) -> str:
-    found = re.search(rf"^{name}\s*:\s*(.*)$", Path(path).read_text(), re.MULTILINE)
-    return found[1] if found else platform.machine()
+    """Return the cases that match any of the patterns."""
+    if unknown := [pattern for pattern in only or () if not fnmatch.filter(cases, pattern)]:
+        sys.exit(f"no such case: {', '.join(unknown)}; the cases are {', '.join(cases)}")
+    return {
+        name: case
+        for name, case in cases.items()
+        if any(fnmatch.fnmatch(name, x) for x in only or "*")
+    }
 
 
 def hardware(device: torch.device) -> dict[str, Any]:
     if device.type == "cuda":
         name = torch.cuda.get_device_name(device)
     elif sys.platform == "linux":
-        name = _read_field("/proc/cpuinfo", "model name")
+        name = read_field("/proc/cpuinfo", "model name")
     else:
         name = platform.machine()
     return {
@@ -118,8 +138,9 @@ def show(rows: list[dict[str, Any]], args: argparse.Namespace, **summary: float)
         print(json.dumps({"hardware": machine, "cases": rows, **summary}, indent=2))
         return
     title = [", ".join(f"{key}: {value}" for key, value in machine.items())]
-    header = [key.replace("_", " ") for key in rows[0]]
-    cells = [[_cell(value) for value in row.values()] for row in rows]
+    keys = [key for key in rows[0] if any(row[key] is not None for row in rows)]
+    header = [key.replace("_", " ") for key in keys]
+    cells = [[_cell(row[key]) for key in keys] for row in rows]
     notes = [f"{key.replace('_', ' ')}: {value:.2f}" for key, value in summary.items()]
     print(Report(title, header, cells, notes).text())
 

@@ -6,23 +6,23 @@ handed its episodes and computes only the accuracy, at its best chunk size, eage
 
 import functools
 import statistics
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from common import (
+    Contest,
     argument_parser,
+    by_interface,
     chosen,
     gaussian_classes,
-    keep_freed_memory,
-    peak_megabytes,
-    progress,
-    race,
-    seconds,
+    hold,
+    require,
     show,
+    variants,
 )
+from timing import Job, keep_freed_memory, race, seconds
 from torch import Tensor
 from torch.nn.functional import cross_entropy, embedding
 
@@ -33,8 +33,17 @@ class Case(NamedTuple):
     sizes: list[int]
     dim: int
     ways: int
-    shots: range | list[int]
+    shots: Sequence[int]
     queries: int
+    episodes: int = 10_000
+
+    def __str__(self) -> str:
+        bank = f"{len(self.sizes)}x{round(np.mean(self.sizes))}x{self.dim}"
+        return f"{bank} w{self.ways} k{max(self.shots)} q{self.queries} e{self.episodes}"
+
+    @property
+    def protocol(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("ways", "shots", "queries", "episodes")}
 
 
 STANDARD = {
@@ -51,100 +60,130 @@ UNTUNED = {
     "37-shot": Case([100] * 40, 384, 5, [37], 15),
     "37-sweep": Case([100] * 40, 384, 5, range(1, 38), 15),
     "ragged": Case(list(range(30, 900, 17)), 768, 5, range(1, 11), 15),
+    "small-bank": Case([50] * 20, 768, 5, range(1, 11), 15),
     "tiny-dim": Case([100] * 50, 3, 5, range(1, 11), 15),
 }
 
 
-def batched(rows: Tensor, support: Tensor, query: Tensor, averaging: Tensor) -> Tensor:
-    """Return correct queries [episodes, shots], with one gather and one product for all shots."""
-    count, ways, queries = query.shape
-    means = torch.matmul(averaging, embedding(support, rows)).view(count, -1, rows.shape[1])
-    lengths = (means * means).sum(2).unsqueeze(1)
-    tested = embedding(query.reshape(count, -1), rows)
-    nearest = lengths.baddbmm(tested, means.mT, alpha=-2).view(count, ways, queries, ways, -1)
-    truth = torch.arange(ways, device=rows.device).view(ways, 1, 1)
-    return nearest.argmin(3).eq(truth).sum((1, 2))
+def nearest(means: Tensor, tested: Tensor) -> Tensor:
+    """Return the nearest way [episodes, n, shots], from `means` [episodes, ways, shots, D]."""
+    flat = means.flatten(1, 2)
+    scores = (flat * flat).sum(2).unsqueeze(1).baddbmm(tested, flat.mT, alpha=-2)
+    return scores.unflatten(2, means.shape[1:3]).argmin(2)
 
 
-def best_batched(rows: Tensor, result: fp.Result, compiled: bool) -> tuple[str, Callable[[], Any]]:
-    """Return the fastest variant of `batched` on a trial, as a job over all the episodes."""
+def count_correct(guesses: Tensor, ways: int) -> Tensor:
+    truth = torch.arange(ways, device=guesses.device).view(ways, 1, 1)
+    return guesses.unflatten(1, (ways, -1)).eq(truth).sum((1, 2)).sum(0)
+
+
+def batched(
+    rows: Tensor, pool: Tensor, averaging: Tensor, support: Tensor, query: Tensor
+) -> Tensor:
+    """Return the correct queries [shots], with one gather and one product for all shots."""
+    guesses = nearest(averaging @ embedding(support, rows), embedding(query.flatten(1), pool))
+    return count_correct(guesses, query.shape[1])
+
+
+def best_batched(
+    result: fp.Result,
+    rows: Tensor,
+    compiled: bool,
+    function: Callable[..., Tensor] = batched,
+    pool: Tensor | None = None,
+) -> dict[str, Callable[..., Tensor]]:
+    """Return the variant of `function` that is fastest on a trial, as a job over all episodes."""
     support, query = (
-        torch.from_numpy(part).to(rows.device)
-        for part in (result.indices.support, result.indices.query)
+        torch.from_numpy(x).to(rows.device) for x in (result.indices.support, result.indices.query)
     )
     shots = torch.tensor(result.shots, device=rows.device).unsqueeze(1)
     averaging = (torch.arange(support.shape[2], device=rows.device) < shots) / shots
 
-    def run(function: Callable[..., Tensor], chunk: int, count: int) -> Tensor:
+    def run(score: Callable[..., Tensor], chunk: int, count: int, rows: Tensor = rows) -> Tensor:
         parts = zip(support[:count].split(chunk), query[:count].split(chunk), strict=True)
         # A running sum: keeping each chunk's small result would fragment the heap and slow it.
-        return sum(function(rows, *part, averaging).sum(0) for part in parts).cpu()
+        return sum(
+            score(rows, rows if pool is None else pool, averaging, *part) for part in parts
+        ).cpu()
 
-    torch.compiler.reset()
-    functions = {"eager": batched}
-    if compiled:
-        functions["compiled"] = torch.compile(batched, dynamic=False)
     chunks, trial = ((500, 2000), len(query)) if rows.is_cuda else ((4, 20, 100), 200)
-    variants = {
-        f"{name}/{chunk}": functools.partial(run, function, chunk)
-        for name, function in functions.items()
-        for chunk in chunks
+    if query[0].numel() * result.ways * len(shots) > 10**6:  # one episode fills the machine
+        chunks, trial = ((10, 50), 100) if rows.is_cuda else ((1, 2), 4)
+    jobs = {
+        f"{name}/{chunk}": functools.partial(run, score, chunk)
+        for name, score in variants(function, compiled).items()
+        for chunk in {min(chunk, len(query)) for chunk in chunks}
     }
-    trials = {name: functools.partial(job, trial) for name, job in variants.items()}
-    times = race(trials, rows.device, budget=2)
+    times = race(
+        {name: functools.partial(job, trial) for name, job in jobs.items()}, rows.device, 1
+    )
     best = min(times, key=times.__getitem__)
-    return best, functools.partial(variants[best], len(query))
+    return {best: functools.partial(jobs[best], len(query))}
 
 
-def loop(rows: Tensor, episodes: fp.Episodes, shots: tuple[int, ...]) -> tuple[np.ndarray, ...]:
-    """Return correct queries and mean loss [episodes, shots] as a research script does."""
-    _, ways, queries = episodes.query.shape
-    truth = torch.arange(ways, device=rows.device).repeat_interleave(queries)
-    scores = []
-    for support, query in zip(episodes.support, episodes.query, strict=True):
-        for k in shots:
-            logits = -torch.cdist(rows[query.ravel()], rows[support[:, :k]].mean(1)).square()
+def loop(rows: Tensor, pool: Tensor, result: fp.Result, count: int) -> tuple[np.ndarray, ...]:
+    """Return the accuracy and the loss [count, shots] as a research script does."""
+    scores, episodes = [], result.indices
+    for support, query in zip(episodes.support[:count], episodes.query[:count], strict=True):
+        truth = torch.from_numpy(np.nonzero(query >= 0)[0]).to(rows.device)
+        for k in result.shots:
+            held = support[:, :k]
+            means = (
+                torch.stack([rows[x[x >= 0]].mean(0) for x in held])
+                if episodes.padded
+                else rows[held].mean(1)
+            )
+            logits = -torch.cdist(pool[query[query >= 0]], means).square()
             correct = (logits.argmax(1) == truth).sum()
-            scores.append((correct.item(), cross_entropy(logits, truth).item()))
-    return tuple(np.array(scores).T.reshape(2, len(episodes), len(shots)))
+            scores.append((correct.item() / len(truth), cross_entropy(logits, truth).item()))
+    return tuple(np.array(scores).T.reshape(2, -1, len(result.shots)))
 
 
-def measure(
-    name: str, rows: Tensor, call: Callable[..., fp.Result], args: Any
-) -> dict[str, object]:
-    progress(name)
-    few = call(episodes=min(100, args.episodes))
-    correct, loss = loop(rows.double(), few.indices, few.shots)
-    decisions = few.ways * few.queries
-    differing = np.abs(few.per_episode * decisions - correct).round().sum()
-    close = np.allclose(few.loss, loss.mean(0), rtol=1e-4, atol=1e-6)
-    if differing > 5e-6 * correct.size * decisions or not close:
-        sys.exit(f"{name}: {differing:.0f} decisions differ; loss {few.loss}, not {loss.mean(0)}")
-
-    job = functools.partial(call, episodes=args.episodes)
-    rows = rows.float()
-    variant, reference = best_batched(rows, job(), not args.no_compile)
-    times = race({"fastproto": job, "batched": reference}, args.device)
-    per_episode = seconds(lambda: loop(rows, few.indices, few.shots), args.device) / few.episodes
-    return {
-        "case": name,
-        "ms": times["fastproto"] * 1e3,
-        "episodes_per_s": args.episodes / times["fastproto"],
-        "peak_MB": peak_megabytes(job, args.device),
-        "batched_ms": times["batched"] * 1e3,
-        "variant": variant,
-        "vs_batched": times["batched"] / times["fastproto"],
-        "vs_loop": per_episode * args.episodes / times["fastproto"],
-    }
+def check(call: Callable[..., fp.Result], result: fp.Result, rows: Tensor, pool: Tensor) -> None:
+    count = min(result.episodes, max(2, 10_000 // result.indices.query[0].size))
+    accuracy, loss = loop(rows.double(), pool.double(), result, count)
+    require(
+        np.allclose(result.per_episode[:count], accuracy, atol=1e-9),
+        "decisions differ from float64's",
+    )
+    few = call(episodes=count)
+    require(np.allclose(few.loss, loss.mean(0), rtol=1e-4, atol=1e-6), "the loss is not float64's")
 
 
-def measure_case(name: str, case: Case, args: Any) -> dict[str, object]:
+def contest(case: Case, args: Any) -> Contest:
     rows, labels = gaussian_classes(case.sizes, case.dim)
     rows = rows.to(args.device)
-    even = len(set(case.sizes)) == 1
-    given = (rows.view(len(case.sizes), -1, case.dim),) if even else (rows, labels)
-    protocol = {"ways": case.ways, "shots": case.shots, "queries": case.queries}
-    return measure(name, rows, functools.partial(fp.evaluate, *given, **protocol), args)
+    is_even = len(set(case.sizes)) == 1
+    given = (rows.view(len(case.sizes), -1, case.dim),) if is_even else (rows, labels)
+    ours = by_interface(functools.partial(fp.evaluate, **case.protocol), *given)
+    products = case.episodes * case.ways * case.queries * (case.ways - 1) * len(case.shots)
+    return Contest(
+        str(case),
+        ours,
+        functools.partial(rivals, rows, ours["torch"], args),
+        products * case.dim,
+        rows.nbytes,
+    )
+
+
+def rivals(
+    rows: Tensor, call: Callable[..., fp.Result], args: Any, result: fp.Result
+) -> dict[str, Job]:
+    check(call, result, rows, rows)
+    return best_batched(result, rows.float(), args.compile)
+
+
+def measure(name: str, held: Contest, args: Any) -> dict[str, object]:
+    """Return the contest's row for tensors, with the rate and the ratio to the loop."""
+    job, rows = held.ours["torch"], held.rivals.args[0].float()
+    (row,) = hold(name, held._replace(ours={"torch": job}), args.device, budget=6)
+    result = job()
+    count = min(100, result.episodes)
+    assert result.indices  # made outside the timing
+    each = seconds(lambda: loop(rows, rows, result, count), args.device) / count
+    rate = result.episodes / row["ms"] * 1e3
+    row |= {"via": None, "episodes_per_s": rate, "vs_batched": row.pop("ratio")}
+    return row | {"vs_loop": each * rate}
 
 
 def main() -> None:
@@ -152,16 +191,23 @@ def main() -> None:
     parser.add_argument("--episodes", type=int, default=10_000)
     parser.add_argument("--features", metavar="FILE", help="time this bank, at the defaults")
     parser.add_argument("--untuned", action="store_true", help="time the awkward shapes")
-    parser.add_argument("--no-compile", action="store_true", help="skip torch.compile")
     args = parser.parse_args()
     keep_freed_memory()
     if args.features:
         bank = fp.load(args.features).to(args.device)
-        call = functools.partial(fp.evaluate, bank)
-        rows = [measure(args.features, bank.features, call, args)]
+        ours = {"torch": functools.partial(fp.evaluate, bank, episodes=args.episodes)}
+        held = Contest(
+            f"{len(bank)}x{bank.dim}",
+            ours,
+            functools.partial(rivals, bank.features, ours["torch"], args),
+        )
+        rows = [measure(args.features, held, args)]
     else:
         cases = chosen(UNTUNED if args.untuned else STANDARD, args.only)
-        rows = [measure_case(name, case, args) for name, case in cases.items()]
+        rows = [
+            measure(name, contest(case._replace(episodes=args.episodes), args), args)
+            for name, case in cases.items()
+        ]
     mean = statistics.geometric_mean(row["vs_batched"] for row in rows)
     show(rows, args, geometric_mean_vs_batched=mean)
 

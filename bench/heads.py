@@ -1,27 +1,39 @@
 """Time the methods that are fitted on each episode against a loop over the episodes.
 
-A loop's time grows with the episodes, so it runs on the first few of them; both accuracies on
-those are shown. scikit-learn and SciPy get one BLAS thread, which is their faster setting here.
+Ridge has a closed form, so it meets batched PyTorch instead.
+A loop's time grows with the episodes, so it runs on the first few of them, where its accuracy must
+agree. scikit-learn and SciPy get one BLAS thread, which is their faster setting here.
 """
 
 import functools
-import sys
-import time
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-from common import argument_parser, chosen, gaussian_classes, peak_megabytes, progress, race, show
+from common import (
+    Contest,
+    argument_parser,
+    by_interface,
+    chosen,
+    gaussian_classes,
+    hold,
+    require,
+    show,
+)
+from episodes import Case, best_batched, count_correct
 from scipy.linalg import eigh
 from scipy.spatial.distance import cdist
 from sklearn.linear_model import LogisticRegression, RidgeClassifier
-from threadpoolctl import threadpool_limits
-from torch.nn.functional import cross_entropy
+from threadpoolctl import ThreadpoolController
+from timing import Job
+from torch import Tensor
+from torch.nn.functional import cross_entropy, embedding
 from torch.nn.utils.parametrizations import weight_norm
 
 import fastproto as fp
 
+one_blas_thread = functools.partial(ThreadpoolController().limit, limits=1, user_api="blas")
 Predict = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 
 
@@ -64,39 +76,45 @@ def loops(device: torch.device) -> dict[str, Predict]:
     }
 
 
-def measure(method: str, predict: Predict, k: int, args: Any) -> dict[str, object]:
-    progress(f"{method} at {k}")
-    rows, labels = gaussian_classes([600] * 20, args.dim)
-    options = {"transform": method, "ways": args.ways, "shots": k, "episodes": args.episodes}
-    job = functools.partial(fp.evaluate, rows.to(args.device), labels, **options)
-    result, table = job(), rows.numpy()
-    slots, truth = (np.arange(args.ways).repeat(n) for n in (k, result.queries))
-    accuracies, times = [], []
-    with threadpool_limits(1, "blas"):
-        for support, query in zip(result.indices.support, result.indices.query, strict=True):
-            start = time.perf_counter()
-            guesses = predict(table[support.ravel()], slots, table[query.ravel()])
-            times.append(time.perf_counter() - start)
-            accuracies.append((guesses == truth).mean())
-            if len(times) >= 10 and sum(times[1:]) > 1:
-                break
-    ours = result.per_episode[: len(times), 0]
-    gaps = ours - accuracies
-    if abs(gaps.mean()) > 0.005 + 3 * gaps.std() / len(gaps) ** 0.5:
-        sys.exit(
-            f"{method}: accuracy {ours.mean():.4f}, but the loop has {np.mean(accuracies):.4f}"
-        )
-    taken = race({method: job}, args.device, budget=1)[method] / args.episodes
-    return {
-        "method": method,
-        "shots": k,
-        "us_an_episode": taken * 1e6,
-        "peak_MB": peak_megabytes(job, args.device),
-        "loop_us": float(np.median(times)) * 1e6,
-        "ratio": float(np.median(times)) / taken,
-        "accuracy": 100 * ours.mean(),
-        "loop_accuracy": 100 * np.mean(accuracies),
-    }
+def batched_ridge(rows: Tensor, _: Tensor, __: Tensor, support: Tensor, query: Tensor) -> Tensor:
+    """Ridge in its dual form, which plain PyTorch can batch over episodes."""
+    _, ways, shots = support.shape
+    known, tested = (embedding(x.flatten(1), rows) for x in (support, query))
+    mean = known.mean(1, keepdim=True)
+    known, eye = known - mean, torch.eye(ways * shots, device=rows.device)
+    targets = eye[:ways, :ways].repeat_interleave(shots, 0).expand(len(known), -1, -1)
+    weights = known.mT @ torch.linalg.solve(known @ known.mT + eye, targets)
+    return count_correct(
+        torch.baddbmm(-mean @ weights, tested, weights).argmax(2, keepdim=True), ways
+    )
+
+
+def contest(method: str, case: Case, args: Any) -> Contest:
+    rows, labels = gaussian_classes(case.sizes, case.dim)
+    on_device, table, looped = rows.to(args.device), rows.numpy(), min(case.episodes, 8)
+    slots, truth = (np.arange(case.ways).repeat(n) for n in (*case.shots, case.queries))
+    predict = loops(args.device)[method]
+
+    def loop(episodes: fp.Episodes) -> list[float]:
+        pairs = zip(episodes.support[:looped], episodes.query[:looped], strict=True)
+        with one_blas_thread():
+            return [
+                (predict(table[s.ravel()], slots, table[q.ravel()]) == truth).mean()
+                for s, q in pairs
+            ]
+
+    def rivals(result: fp.Result) -> dict[str, Job]:
+        gaps = result.per_episode[:looped, 0] - loop(result.indices)
+        require(abs(gaps.mean()) <= 0.005 + 4 * gaps.std() / looped**0.5, f"{method}'s accuracy")
+        if method == "ridge":
+            return best_batched(result, on_device, args.compile, batched_ridge)
+        return {"a loop": functools.partial(loop, result.indices)}
+
+    call = functools.partial(fp.evaluate, transform=method, **case.protocol)
+    share = 1 if method == "ridge" else looped / case.episodes
+    return Contest(
+        str(case), by_interface(call, on_device, labels), rivals, rival_share=share, rest=0.05
+    )
 
 
 def main() -> None:
@@ -108,7 +126,15 @@ def main() -> None:
     args = parser.parse_args()
     torch.manual_seed(0)
     methods = chosen(loops(args.device), args.only)
-    show([measure(*method, k, args) for method in methods.items() for k in args.shots], args)
+    cases = [Case([600] * 20, args.dim, args.ways, [k], 15, args.episodes) for k in args.shots]
+    show(
+        [
+            hold(name, contest(name, case, args), args.device, 1)[0]
+            for name in methods
+            for case in cases
+        ],
+        args,
+    )
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ import functools
 import pickle
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import h5py
 import numpy as np
@@ -13,7 +12,8 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 import safetensors.torch
 import torch
-from common import argument_parser, chosen, gaussian_classes, peak_megabytes, progress, race, show
+from common import Contest, argument_parser, chosen, gaussian_classes, hold, require, show
+from timing import Job
 
 import fastproto as fp
 
@@ -77,28 +77,19 @@ BARE = {
 }
 
 
-def measure(path: Path, count: int, args: Any) -> dict[str, object]:
-    progress(f"{path.name}, {count} rows")
-    rows, labels = gaussian_classes([count // 100] * 100, args.dim)
+def contest(path: Path, count: int, dim: int) -> Contest:
+    classes = min(100, count // 10)
+    rows, labels = gaussian_classes([count // classes] * classes, dim)
     write(path, rows, labels)
     job = functools.partial(
         fp.load, path, path.with_stem("labels") if path.suffix == ".npy" else None
     )
-    if not torch.equal(job().features.float(), rows):
-        raise SystemExit(f"{path.name} was misread")
-    cpu = torch.device("cpu")
-    times = race(
-        {"load": job, "bare": lambda: fp.FeatureBank(*BARE[path.name](path))}, cpu, budget=1
-    )
-    pa.default_memory_pool().release_unused()
-    return {
-        "file": path.name,
-        "rows": count,
-        "ms": times["load"] * 1e3,
-        "peak_MB": peak_megabytes(job, cpu),
-        "bare_ms": times["bare"] * 1e3,
-        "time_over_bare": times["load"] / times["bare"],
-    }
+
+    def rivals(bank: fp.FeatureBank) -> dict[str, Job]:
+        require(torch.equal(bank.features.float(), rows), f"{path.name} was misread")
+        return {"bare call": lambda: fp.FeatureBank(*BARE[path.name](path))}
+
+    return Contest(f"{len(rows)}x{dim}", {"file": job}, rivals)
 
 
 def main() -> None:
@@ -108,7 +99,10 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         paths = [Path(folder, name) for name in chosen(BARE, args.only)]
-        show([measure(path, count, args) for path in paths for count in args.rows], args)
+        contests = (
+            (path.name, contest(path, count, args.dim)) for path in paths for count in args.rows
+        )
+        show([hold(*each, torch.device("cpu"), 1)[0] for each in contests], args)
 
 
 if __name__ == "__main__":

@@ -5,12 +5,12 @@ better of eager and torch.compile. Answers are checked against float64 first.
 """
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from common import argument_parser, chosen, peak_megabytes, progress, race, show
+from common import Contest, argument_parser, chosen, hold, require, show, variants
+from timing import Job
 from torch import Tensor
 from torch.nn.functional import cross_entropy, one_hot
 
@@ -31,15 +31,34 @@ UNTUNED = {
     "300-way": (1, 300, 2, 5, 768),
     "narrow": (200, 10, 3, 10, 16),
 }
+PEERS = ("torchmeta", "orobix", "easyfsl", "learn2learn")
 Step = Callable[[Tensor, Tensor], Tensor]  # from support [B, S, D] and query [B, Q, D]
 
 
-def plain_loss(support: Tensor, query: Tensor, asked: Tensor) -> Tensor:
-    """`support` is [B, ways, shots, D]."""
-    means = support.mean(dim=2)
-    lengths = (means * means).sum(2).unsqueeze(1)
-    logits = lengths.baddbmm(query, means.mT, beta=-1, alpha=2)
-    return cross_entropy(logits.view(-1, means.shape[1]), asked.view(-1))
+def own_calls(labels: Tensor, asked: Tensor, ways: int) -> dict[str, tuple[Step, Step]]:
+    """Return each call with its plain version, whose support is [B, ways, shots, D]."""
+
+    def plain_logits(support: Tensor, query: Tensor) -> Tensor:
+        means = support.mean(dim=2)
+        return (means * means).sum(2).unsqueeze(1).baddbmm(query, means.mT, beta=-1, alpha=2)
+
+    def then_loss(logits: Tensor) -> Tensor:
+        return cross_entropy(logits.view(-1, ways), asked.view(-1))
+
+    def plain_loss(support: Tensor, query: Tensor) -> Tensor:
+        return then_loss(plain_logits(support, query))
+
+    return {
+        "loss": (lambda s, q: fp.prototypical_loss(s, labels, q, asked, ways=ways), plain_loss),
+        "logits": (
+            lambda s, q: then_loss(fp.prototypical_logits(s, labels, q, ways=ways)),
+            plain_loss,
+        ),
+        "prototypes": (
+            lambda s, _: fp.prototypes(s, labels, ways=ways).square().sum(),
+            lambda s, _: s.mean(dim=2).square().sum(),
+        ),
+    }
 
 
 def plain_means(rows: Tensor, labels: Tensor, ways: int) -> Tensor:
@@ -94,70 +113,57 @@ def drop_ins(labels: Tensor, asked: Tensor, ways: int, shots: int) -> dict[str, 
 
 def differentiate(step: Step, *inputs: Tensor) -> tuple[Tensor, ...]:
     loss = step(*inputs)
-    return loss, *torch.autograd.grad(loss, inputs)
+    return loss, *torch.autograd.grad(loss, inputs, allow_unused=True)
 
 
-def measure(
-    name: str, fused: Step, plain: dict[str, Step], ours: list[Tensor], theirs: list[Tensor]
-) -> dict[str, object]:
-    progress(name)
-    job, device = functools.partial(differentiate, fused, *ours), ours[0].device
-    exact = differentiate(plain["eager"], *(x.double() for x in theirs))
-    for got, want in zip(job(), exact, strict=True):
-        if not (got.flatten() - want.flatten()).norm() <= 1e-5 * want.norm():
-            sys.exit(f"{name}: the answer differs from float64's")
-    jobs = {how: functools.partial(differentiate, step, *theirs) for how, step in plain.items()}
-    for warm_up in jobs.values():
-        warm_up()
-    times = race({"fused": job, **jobs}, device, budget=3)
-    best = min(jobs, key=times.__getitem__)
-    return {
-        "case": name,
-        "ms": times["fused"] * 1e3,
-        "peak_MB": peak_megabytes(job, device),
-        "plain_ms": times[best] * 1e3,
-        "variant": best,
-        "ratio": times[best] / times["fused"],
-    }
-
-
-def measure_case(name: str, shape: tuple[int, ...], args: Any) -> list[dict[str, object]]:
+def contest(call: str, shape: tuple[int, ...], args: Any) -> Contest:
+    """`call` is "loss", "logits", "prototypes" or, for one episode, a peer."""
     episodes, ways, shots, queries, dim = shape
     torch.manual_seed(0)
-    support, query = (torch.randn(episodes, ways * n, dim) / 10 for n in (shots, queries))
-    support, query = (x.to(args.device).requires_grad_() for x in (support, query))
+    inputs = [
+        torch.randn(episodes, ways * n, dim).div(10).to(args.device) for n in (shots, queries)
+    ]
     labels, asked = (
         torch.arange(ways * n, device=args.device).repeat(episodes, 1) // n
         for n in (shots, queries)
     )
-    torch.compiler.reset()
-    plain = {"eager": functools.partial(plain_loss, asked=asked)}
-    if not args.no_compile:
-        plain["compiled"] = functools.partial(torch.compile(plain_loss, dynamic=False), asked=asked)
-    grouped = support.detach().view(episodes, ways, shots, dim).requires_grad_()
+    if call in PEERS:
+        fused, plain = drop_ins(labels[0], asked[0], ways, shots)[call]
+        ours = theirs = [(x if call == "torchmeta" else x[0]).requires_grad_() for x in inputs]
+    else:
+        fused, plain = own_calls(labels, asked, ways)[call]
+        grouped = [inputs[0].view(episodes, ways, shots, dim), inputs[1]]
+        ours, theirs = ([x.detach().requires_grad_() for x in each] for each in (inputs, grouped))
 
-    def fused(s: Tensor, q: Tensor) -> Tensor:
-        return fp.prototypical_loss(s, labels, q, asked, ways=ways)
+    def rivals(found: tuple[Tensor, ...]) -> dict[str, Job]:
+        exact = differentiate(plain, *(x.double() for x in theirs))
+        for got, want in zip(found, exact, strict=True):
+            require(
+                want is None or (got.flatten() - want.flatten()).norm() <= 1e-5 * want.norm(), call
+            )
+        steps = variants(plain, args.compile and call not in PEERS)
+        return {how: functools.partial(differentiate, step, *theirs) for how, step in steps.items()}
 
-    rows = [measure(name, fused, plain, [support, query], [grouped, query])]
-    if episodes == 1 and args.compat:
-        for peer, (ours, theirs) in drop_ins(labels[0], asked[0], ways, shots).items():
-            inputs = [
-                x if peer == "torchmeta" else x[0].detach().requires_grad_()
-                for x in (support, query)
-            ]
-            rows.append(measure(f"{name} {peer}", ours, {"eager": theirs}, inputs, inputs))
-    return rows
+    job = {"torch": functools.partial(differentiate, fused, *ours)}
+    # Forward reads the inputs; backward reads the queries again and writes both gradients.
+    support, query = inputs[0].nbytes, inputs[1].nbytes * (call != "prototypes")
+    name = f"b{episodes} w{ways} k{shots} q{queries} d{dim}"
+    return Contest(name, job, rivals, 3 * query / 4 * ways, 2 * support + 3 * query)
 
 
 def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("--untuned", action="store_true", help="time the awkward shapes")
     parser.add_argument("--compat", action="store_true", help="time the drop-ins too")
-    parser.add_argument("--no-compile", action="store_true", help="skip torch.compile")
-    args = parser.parse_args()
-    cases = chosen(UNTUNED if args.untuned else STANDARD, args.only)
-    show([row for name, shape in cases.items() for row in measure_case(name, shape, args)], args)
+    args, rows = parser.parse_args(), []
+    for name, shape in chosen(UNTUNED if args.untuned else STANDARD, args.only).items():
+        for call in ("loss", *(PEERS if args.compat and shape[0] == 1 else ())):
+            rows += hold(
+                name if call == "loss" else f"{name} {call}",
+                contest(call, shape, args),
+                args.device,
+            )
+    show(rows, args)
 
 
 if __name__ == "__main__":

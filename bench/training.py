@@ -15,8 +15,9 @@ from unittest import mock
 import numpy as np
 import torch
 import torch.nn.functional as F
-from common import Job, argument_parser, chosen, progress, race, show
+from common import Contest, argument_parser, chosen, hold, show
 from PIL import Image
+from timing import Job
 from torch import Tensor, nn
 
 import fastproto as fp
@@ -161,17 +162,17 @@ def cases(folder: Path) -> dict[str, Callable[[torch.device], Race]]:
     }
 
 
+def contest(prepare: Callable[[torch.device], Race], device: torch.device) -> Contest:
+    unit, count, plain, ours = prepare(device)
+    return Contest(f"{count} {unit}", {"torch": ours}, lambda _: {"plain": plain})
+
+
 def main() -> None:
-    args = argument_parser(__doc__).parse_args()
-    device, rows = choose_device(args.device), []
+    args, rows = argument_parser(__doc__).parse_args(), []
+    device = choose_device(args.device)
     with tempfile.TemporaryDirectory() as folder, working_on(device):
         for name, prepare in chosen(cases(Path(folder)), args.only).items():
-            progress(name)
-            unit, count, plain, ours = prepare(device)
-            times = race({"plain": plain, "fastproto": ours}, device)
-            rates = {f"{side}_per_s": count / taken for side, taken in times.items()}
-            ratio = times["plain"] / times["fastproto"]
-            rows.append({"case": name, "unit": unit, **rates, "ratio": ratio})
+            rows += hold(name, contest(prepare, device), device, budget=6)
     show(rows, args)
 
 

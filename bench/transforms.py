@@ -1,17 +1,28 @@
-"""Time fitting EST and LDA, checks included, against the usual way on each device.
+"""Time fitting EST and LDA, checks included, against the faster of two usual ways.
 
-On a CPU that is scikit-learn's LinearDiscriminantAnalysis(solver="eigen"); on a GPU, a loop of
-torch.cov over the classes and then eigh. Eigenvalues are checked against float64 first.
+One is a loop of torch.cov over the classes and then eigh; the other, on a CPU, is scikit-learn's
+LinearDiscriminantAnalysis(solver="eigen"). Eigenvalues are checked against float64 first.
 """
 
 import functools
-import sys
 from typing import Any
 
 import torch
-from common import argument_parser, chosen, gaussian_classes, peak_megabytes, progress, race, show
+from common import (
+    Contest,
+    argument_parser,
+    by_interface,
+    chosen,
+    gaussian_classes,
+    hold,
+    require,
+    show,
+)
+from sklearn.decomposition import PCA
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from timing import Job
 from torch import Tensor
+from torch.nn.functional import normalize
 
 import fastproto as fp
 
@@ -24,63 +35,91 @@ CASES = {
 }
 
 
-def with_torch(kind: str, rows: Tensor, sizes: list[int], dtype: torch.dtype) -> Tensor:
-    """Return the eigenvalues, from rows that come class after class."""
+def plain_stats(rows: Tensor, sizes: list[int]) -> tuple[Tensor, Tensor]:
+    """Return the between and within covariances, from rows that come class after class."""
     within, means = 0, []
     for group in rows.split(sizes):
-        within += torch.cov(group.to(dtype).T, correction=0) / len(sizes)
-        means.append(group.to(dtype).mean(0))
+        within += torch.cov(group.T, correction=0) / len(sizes)
+        means.append(group.mean(0))
     counts, centres = torch.tensor(sizes).to(within), torch.stack(means)
     offsets = centres - counts @ centres / counts.sum()
-    between, within = (offsets.T @ offsets / len(sizes)).double(), within.double()
+    return (offsets.T @ offsets / len(sizes)).double(), within.double()
+
+
+def plain_fit(kind: str, rows: Tensor, sizes: list[int]) -> tuple[Tensor, Tensor]:
+    """Return ascending eigenvalues, and their directions as columns."""
+    if kind == "pca":
+        return torch.linalg.eigh(torch.cov(rows.T, correction=0).double())
+    between, within = plain_stats(rows, sizes)
     if kind == "est":
-        return torch.linalg.eigh(between - 1e-3 * within).eigenvalues
-    factor = torch.linalg.cholesky(
-        within + torch.diag(within.diagonal().mean().expand(len(within)))
-    )
+        return torch.linalg.eigh(between - 1e-3 * within)
+    factor = torch.linalg.cholesky(within + within.diagonal().mean().expand(len(within)).diag())
     half = torch.linalg.solve_triangular(factor, between, upper=False)
-    return torch.linalg.eigh(torch.linalg.solve_triangular(factor, half.T, upper=False)).eigenvalues
+    values, vectors = torch.linalg.eigh(torch.linalg.solve_triangular(factor, half.T, upper=False))
+    return values, torch.linalg.solve_triangular(factor.T, vectors[:, -60:], upper=True)
 
 
-def measure(name: str, sizes: list[int], dim: int, args: Any) -> list[dict[str, object]]:
-    progress(name)
+def fitting(kind: str, sizes: list[int], dim: int, args: Any) -> Contest:
+    """`kind` is a transform's name, or "class_stats"."""
     rows, labels = gaussian_classes(sizes, dim)
     rows = rows.to(args.device)
-    fits = {kind.kind: functools.partial(kind().fit, rows, labels) for kind in (fp.EST, fp.LDA)}
-    for kind, fit in fits.items():
-        found, exact = fit().eigenvalues, with_torch(kind, rows, sizes, torch.float64).flip(0)
-        if not torch.allclose(found.double(), exact[: len(found)], rtol=1e-5):
-            sys.exit(f"{name}: {kind}'s eigenvalues differ from float64's")
-    if rows.is_cuda:
-        peers = {
-            f"torch {kind}": functools.partial(with_torch, kind, rows, sizes, rows.dtype)
-            for kind in fits
-        }
-    else:
-        model = LinearDiscriminantAnalysis(solver="eigen")
-        peers = {"scikit-learn": functools.partial(model.fit, rows.numpy(), labels.numpy())}
-    times = race(fits | peers, args.device, budget=2, rest=0.2)
-    results = []
-    for kind, fit in fits.items():
-        peer = f"torch {kind}" if rows.is_cuda else "scikit-learn"
-        results.append(
-            {
-                "case": f"{name} {kind}",
-                "by": fit().backend,
-                "ms": times[kind] * 1e3,
-                "peak_MB": peak_megabytes(fit, args.device),
-                "peer": peer,
-                "peer_ms": times[peer] * 1e3,
-                "ratio": times[peer] / times[kind],
-            }
-        )
-    return results
+
+    def rivals(found: Any) -> dict[str, Job]:
+        if kind == "class_stats":
+            require(
+                torch.allclose(found.within, plain_stats(rows.double(), sizes)[1], atol=1e-5), kind
+            )
+            return {"torch": functools.partial(plain_stats, rows, sizes)}
+        values = found.steps[0].eigenvalues.double()
+        exact = plain_fit(kind, rows.double(), sizes)[0]
+        require(torch.allclose(values, exact.flip(0)[: len(values)], rtol=1e-5), kind)
+        jobs = {"torch": functools.partial(plain_fit, kind, rows, sizes)}
+        if rows.is_cpu and kind != "est":
+            model = (
+                PCA(len(values))
+                if kind == "pca"
+                else LinearDiscriminantAnalysis(solver="eigen", shrinkage=0.5)
+            )
+            jobs["scikit-learn"] = functools.partial(model.fit, rows.numpy(), labels.numpy())
+        return jobs
+
+    call = fp.class_stats if kind == "class_stats" else fp.Chain(kind).steps[0].fit
+    shape = f"{len(rows)}x{dim} c{len(sizes)}"
+    return Contest(
+        shape, by_interface(call, rows, labels), rivals, rows.numel() * dim / 2, rest=0.1
+    )
+
+
+def applying(name: str, sizes: list[int], dim: int, args: Any) -> Contest:
+    """`name` is "l2", "center" or "pca"."""
+    rows = gaussian_classes(sizes, dim)[0].to(args.device)
+    step = fp.Chain(name).fit(rows).steps[0]
+    plain = {
+        "l2": normalize,
+        "center": lambda x: x - step.mean,
+        "pca": lambda x: x @ step.components.T,
+    }[name]
+
+    def rivals(found: Tensor) -> dict[str, Job]:
+        require(torch.allclose(found, plain(rows), atol=1e-4), name)
+        return {"torch": functools.partial(plain, rows)}
+
+    return Contest(
+        f"{len(rows)}x{dim}",
+        by_interface(step, rows),
+        rivals,
+        bytes_moved=rows.nbytes + step(rows).nbytes,
+    )
 
 
 def main() -> None:
-    args = argument_parser(__doc__).parse_args()
-    cases = chosen(CASES, args.only)
-    show([row for name, case in cases.items() for row in measure(name, *case, args)], args)
+    args, rows = argument_parser(__doc__).parse_args(), []
+    for name, case in chosen(CASES, args.only).items():
+        rows += [
+            hold(f"{name} {kind}", fitting(kind, *case, args), args.device, 2)[0]
+            for kind in ("est", "lda")
+        ]
+    show(rows, args)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The interval for fresh rows, by simulation. bench/coverage.py runs more kinds of data."""
+"""The interval for fresh rows, by simulation. bench/interval.py runs more kinds of data."""
 
 import numpy as np
 import pytest

@@ -63,6 +63,21 @@ def test_the_docs_run_and_their_links_lead_somewhere(page, tmp_path, monkeypatch
         assert (page.parent / link).exists(), link
 
 
+def test_every_contest_of_the_suite_checks_its_answer_and_runs(tmp_path):
+    program = f"""
+import argparse, pathlib, torch, suite
+args = argparse.Namespace(device=torch.device("cpu"), compile=False)
+for name, make in suite.features(pathlib.Path({str(tmp_path)!r}), args).items():
+    if not name.startswith("cold"):
+        contest = make(suite.Draw(0, name, "tiny"))
+        answers = [job() for job in contest.ours.values()]
+        print(name, len([job() for job in contest.rivals(answers[0]).values()]))
+"""
+    rivals = dict(line.split() for line in python("-c", program, cwd=ROOT / "bench").splitlines())
+    assert {"evaluate", "easyfsl", "load-wide.csv"} < set(rivals)
+    assert "0" not in rivals.values()
+
+
 def test_the_episode_benchmark_runs_on_a_file(tmp_path):
     from oracles import make_bank
 
