@@ -4,6 +4,7 @@ Every method that is fitted on an episode finds its directions within that span.
 coordinates leaves no D in the solvers.
 """
 
+from functools import cached_property
 from typing import NamedTuple, Self
 
 import torch
@@ -50,31 +51,36 @@ class Supports(NamedTuple):
 
 
 class Span:
-    """An orthonormal basis for each episode's supports, or with `centred` for their differences.
-
-    Attributes:
-        coordinates: float64 [episodes, supports, min(supports, D)].
-    """
+    """An orthonormal basis for each episode's supports, or with `centred` for their differences."""
 
     def __init__(self, support: EpisodeRows, centred: bool) -> None:
         self._support = Gathered(*support, centred)
         self._backend = backend_for(support.table.device)
         self.is_whole_space = support.numbers.shape[1] >= support.dim
+
+    def gram(self) -> Tensor:
+        return self._backend.multiply_supports(self._support, None)
+
+    def mix(self, mixes: Tensor) -> Tensor:
+        """Return `mixes` [episodes, c, supports] times the supports."""
+        return self._backend.mix_supports(self._support, mixes)
+
+    @cached_property
+    def coordinates(self) -> Tensor:
+        """float64 [episodes, supports, min(supports, D)]."""
         if self.is_whole_space:
-            self.coordinates = self._support.map(lambda rows: rows)
-            return
-        gram = self._backend.multiply_supports(self._support, None)
+            return self._support.map(lambda rows: rows)
         # This gives each support a tiny direction of its own, so that repeated rows factorise.
-        diagonal = gram.diagonal(dim1=1, dim2=2)
+        diagonal = (gram := self.gram()).diagonal(dim1=1, dim2=2)
         diagonal += 1e-13 * diagonal.sum(1, keepdim=True) + 1e-280
-        self.coordinates = torch.linalg.cholesky_ex(gram).L
+        return torch.linalg.cholesky_ex(gram.mT).L  # LAPACK reads the transpose with no shuffle
 
     def lift(self, vectors: Tensor) -> Tensor:
         """Return the directions [episodes, c, D] whose coordinates are `vectors`."""
         if self.is_whole_space:
             return vectors
         mixes = torch.linalg.solve_triangular(self.coordinates, vectors, upper=False, left=False)
-        return self._backend.mix_supports(self._support, mixes)
+        return self.mix(mixes)
 
     def lower(self, directions: Tensor) -> Tensor:
         """Return the coordinates of the part of `directions` [episodes, c, D] within the span."""

@@ -11,26 +11,31 @@ from fastproto.span import EpisodeRows, Span, Supports
 
 class _Probe(Head):
     def logits(self, given: Supports, query: EpisodeRows, draws: Draws) -> Tensor:
-        span = Span(given.rows, centred=True)
-        centred = span.coordinates - span.coordinates.mean(1, keepdim=True)
-        weights, bias = self._fit(centred, given.targets())
-        directions = span.lift(weights)
+        directions, bias = self._fit(Span(given.rows, centred=True), given.targets())
         at_mean = given.rows.project(directions).mean(1, keepdim=True)
         return query.project(directions).sub_(at_mean).add_(bias)
 
-    def _fit(self, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Fit centred `rows` [episodes, m, r] to one-hot `targets` [episodes, ways, m].
+    def _fit(self, span: Span, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Fit the supports to one-hot `targets` [episodes, ways, m].
 
-        Return weights [episodes, ways, r], and the logits [episodes, 1, ways] at the rows' mean.
+        Return weights [episodes, ways, D], and the logits [episodes, 1, ways] at the rows' mean.
         """
         raise NotImplementedError
 
 
-def _least_squares(rows: Tensor, targets: Tensor, penalty: float) -> Tensor:
-    normal = rows.mT @ rows
+def _centred(values: Tensor, axis: int) -> Tensor:
+    return values - values.mean(axis, keepdim=True)
+
+
+def _solve_penalised(normal: Tensor, right: Tensor, penalty: float) -> Tensor:
+    """Return right @ (normal + penalty)^-1. `normal` is overwritten."""
     diagonal = normal.diagonal(dim1=1, dim2=2)
     diagonal += (1e-14 * diagonal.sum(1, keepdim=True)).clamp(min=penalty)  # or rounding swamps it
-    return torch.cholesky_solve((targets @ rows).mT, torch.linalg.cholesky_ex(normal).L).mT
+    return torch.cholesky_solve(right.mT, torch.linalg.cholesky_ex(normal.mT).L).mT
+
+
+def _least_squares(rows: Tensor, targets: Tensor, penalty: float) -> Tensor:
+    return _solve_penalised(rows.mT @ rows, targets @ rows, penalty)
 
 
 class Ridge(_Probe):
@@ -41,11 +46,18 @@ class Ridge(_Probe):
     def __init__(self, alpha: float = 1.0) -> None:
         self.alpha = real_number("alpha", alpha)
 
-    def _fit(self, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def _fit(self, span: Span, targets: Tensor) -> tuple[Tensor, Tensor]:
         # A shift that all classes share decides nothing, and would swamp tiny products.
         counts = targets.sum(2)[:, None]
-        intercepts = 2 * (counts - counts.amax(2, keepdim=True)) / rows.shape[1]
-        return _least_squares(rows, 2 * targets, self.alpha), intercepts
+        intercepts = 2 * (counts - counts.amax(2, keepdim=True)) / targets.shape[2]
+        if span.is_whole_space:
+            return _least_squares(
+                _centred(span.coordinates, 1), 2 * targets, self.alpha
+            ), intercepts
+        # The dual form gives the weights as mixes of the supports, with no need of coordinates.
+        gram = _centred(_centred(span.gram(), 1), 2)
+        mixes = _solve_penalised(gram, 2 * _centred(targets, 2), self.alpha)
+        return span.mix(_centred(mixes, 2)), intercepts
 
 
 class Logistic(_Probe):
@@ -56,10 +68,10 @@ class Logistic(_Probe):
     def __init__(self, C: float = 1.0) -> None:
         self.C = real_number("C", C)
 
-    def _fit(self, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        ways = targets.shape[1]
+    def _fit(self, span: Span, targets: Tensor) -> tuple[Tensor, Tensor]:
+        rows, ways = _centred(span.coordinates, 1), targets.shape[1]
         # For two classes scikit-learn fits one vector, which is a softmax at twice the penalty.
         penalty = (2 if ways == 2 else 1) / self.C
         start = _least_squares(rows, targets, ways * penalty) * ways
         solution = minimise_cross_entropy(rows, targets, penalty, start)
-        return solution[..., :-1], solution[..., -1:].mT
+        return span.lift(solution[..., :-1]), solution[..., -1:].mT
