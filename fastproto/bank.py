@@ -13,7 +13,7 @@ from torch import Tensor
 from fastproto.arrays import as_table, as_tensor, as_type, join_rows
 from fastproto.checks import checked_device, first_few, require_memory, whole_number
 from fastproto.classes import ClassIndex, Grouping, label_array
-from fastproto.io.layouts import SAVED_GROUPS
+from fastproto.io.layouts import SAVED_GROUPS, has_columns
 from fastproto.io.npz import write_arrays
 from fastproto.kernels import Table, backend_for
 from fastproto.kernels.linalg import without_autocast
@@ -114,7 +114,9 @@ class FeatureBank:
     def with_columns(self, names: Iterable[str] | None) -> Self:
         """Return this bank with its features in the order of `names`, if they have those names."""
         wanted = None if names is None else list(names)
-        if not wanted or not self.columns or wanted == self.columns or {*wanted} != {*self.columns}:
+        if not wanted or not self.columns or wanted == self.columns or len(wanted) != self.dim:
+            return self
+        if not has_columns(self.columns, wanted):
             return self
         arranged, places = copy.copy(self), {name: c for c, name in enumerate(self.columns)}
         arranged.table = self.table._replace(

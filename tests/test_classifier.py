@@ -208,6 +208,9 @@ def test_the_commands(tmp_path, monkeypatch):
     assert [record["label"] for record in records] == model.predict(TESTS).tolist()
     assert len(pd.read_csv("labels.csv")) == len(TESTS)
     assert "is an input" in run("predict model.npz new.csv --out new.csv").stderr
+    frame.rename(columns={"c": "price"}).to_csv("other.csv")
+    for line in ("predict model.npz other.csv", "fit other.csv --out model.npz --update"):
+        assert "lack the columns 'c'" in run(line).stderr
     np.save("narrow.npy", TESTS[:, :4])
     assert "width 12, but these have width 4" in run("predict model.npz narrow.npy").stderr
 
@@ -219,6 +222,13 @@ def test_signed_labels_are_printed_as_they_are(tmp_path, monkeypatch):
     with pytest.warns(UserWarning, match="not calibrated"):
         printed = CliRunner().invoke(app, ["predict", "model.npz", "rows.csv"]).stdout
     assert [line.split(",")[1] for line in printed.split()[1:]] == ["-1", "+1", "'-1+A1"]
+
+
+def test_autocast_changes_nothing():
+    with torch.autocast("cpu"):
+        model = fp.PrototypeClassifier("lda").fit(ROWS, LABELS)
+        shares = model.predict_proba(TESTS)
+    assert_array_equal(shares, fp.PrototypeClassifier("lda").fit(ROWS, LABELS).predict_proba(TESTS))
 
 
 def test_one_row_a_class_is_not_taken_for_regression(recwarn):

@@ -96,7 +96,7 @@ def fit_temperature(evidence: Sequence[Tensor]) -> float | None:
 
 
 def _mean_gaps(gaps: Tensor, sharpness: float) -> float:
-    return torch.linalg.vecdot((gaps * -sharpness).softmax(1), gaps).double().sum().item()
+    return (gaps * -sharpness).softmax(1).mul_(gaps).sum(1).double().sum().item()
 
 
 def guess_temperature(centroids: Centroids) -> float:

@@ -54,9 +54,20 @@ class Choices(NamedTuple):
         return cls(label_column, columns, decimal)
 
     def for_table(self, names: Sequence[str]) -> Self:
-        if self.feature_columns or not self.known_columns or set(self.known_columns) - set(names):
+        if self.feature_columns or not has_columns(names, self.known_columns):
             return self
         return self._replace(feature_columns=self.known_columns)
+
+
+def has_columns(names: Sequence[str] | None, wanted: Sequence[str] | None) -> bool:
+    """Return whether to match columns by name, not by place. A part of them is an error."""
+    if not names or not wanted:
+        return False
+    found = set(names)
+    missing = [name for name in wanted if name not in found]
+    if missing and any(name in found and not name.startswith("#") for name in wanted):
+        raise ValueError(f"the features lack the columns {listed(missing)}, but have the others")
+    return not missing
 
 
 @functools.lru_cache(maxsize=2**14)
