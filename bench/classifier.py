@@ -57,7 +57,7 @@ def contest(
             np.array_equal(found[::step] if found.ndim == 1 else found[::step].argmax(1), exact),
             call,
         )
-        finish = functools.partial(torch.argmax if call == "predict" else torch.softmax, dim=1)
+        finish = (lambda x: x.max(1).indices) if call == "predict" else lambda x: x.softmax(1)
         jobs = {"scikit-learn": functools.partial(getattr(peer, call), rows.numpy())}
         plain = {"torch": functools.partial(in_chunks, finish, on_device, means)}
         # NearestCentroid's probabilities pass over the rows once for each class.

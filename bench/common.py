@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from limits import bandwidth, multiply_add_rate
-from timing import Job, peak_megabytes, race, read_field, seconds
+from timing import Job, keep_freed_memory, peak_megabytes, race, read_field, seconds
 
 import fastproto
 from fastproto.kernels import backend_for
@@ -35,6 +35,7 @@ def hold(
     name: str, contest: Contest, device: torch.device, budget: float = 3.0
 ) -> list[dict[str, Any]]:
     """Return a row for each interface, against the fastest rival."""
+    keep_freed_memory()
     answers: list[Any] = []
     firsts = {
         interface: seconds(lambda job=job: answers.append(job()), device)

@@ -22,7 +22,7 @@ from common import (
     show,
     variants,
 )
-from timing import Job, keep_freed_memory, race, seconds
+from timing import Job, race, seconds
 from torch import Tensor
 from torch.nn.functional import cross_entropy, embedding
 
@@ -65,11 +65,16 @@ UNTUNED = {
 }
 
 
+def least(scores: Tensor, axis: int) -> Tensor:
+    """Return argmin. Uncompiled, that call takes several times as long as `min` does."""
+    return scores.argmin(axis) if torch.compiler.is_compiling() else scores.min(axis).indices
+
+
 def nearest(means: Tensor, tested: Tensor) -> Tensor:
     """Return the nearest way [episodes, n, shots], from `means` [episodes, ways, shots, D]."""
     flat = means.flatten(1, 2)
     scores = (flat * flat).sum(2).unsqueeze(1).baddbmm(tested, flat.mT, alpha=-2)
-    return scores.unflatten(2, means.shape[1:3]).argmin(2)
+    return least(scores.unflatten(2, means.shape[1:3]), 2)
 
 
 def count_correct(guesses: Tensor, ways: int) -> Tensor:
@@ -192,7 +197,6 @@ def main() -> None:
     parser.add_argument("--features", metavar="FILE", help="time this bank, at the defaults")
     parser.add_argument("--untuned", action="store_true", help="time the awkward shapes")
     args = parser.parse_args()
-    keep_freed_memory()
     if args.features:
         bank = fp.load(args.features).to(args.device)
         ours = {"torch": functools.partial(fp.evaluate, bank, episodes=args.episodes)}

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 from common import Contest, argument_parser, by_interface, chosen, gaussian_classes, hold, show
-from episodes import Case, batched, best_batched, check, count_correct, nearest
-from timing import Job, keep_freed_memory
+from episodes import Case, batched, best_batched, check, count_correct, least, nearest
+from timing import Job
 from torch import Tensor
 from torch.nn.functional import embedding
 
@@ -36,7 +36,7 @@ def with_whole_pool(
     means = (averaging @ embedding(support, rows)).transpose(1, 2)  # [episodes, shots, ways, D]
     flat = means.flatten(0, 2)
     scores = torch.addmm((flat * flat).sum(1), pool, flat.T, alpha=-2)
-    guesses = scores.unflatten(1, means.shape[:3]).argmin(3)
+    guesses = least(scores.unflatten(1, means.shape[:3]), 3)
     truth = labels[support[..., 0]].argsort(1).T.repeat_interleave(len(pool) // support.shape[1], 0)
     return guesses.eq(truth.unsqueeze(2)).sum((0, 1))
 
@@ -96,7 +96,6 @@ def contest(kind: str, case: Case, args: Any) -> Contest:
 
 def main() -> None:
     args = argument_parser(__doc__).parse_args()
-    keep_freed_memory()
     cases = chosen(
         {kind: INTENTS if kind == "whole-pool" else USUAL for kind in PROTOCOLS}, args.only
     )

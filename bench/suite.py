@@ -27,7 +27,6 @@ import workflows
 from common import Contest, argument_parser, chosen, hold, show
 from episodes import Case
 from limits import bandwidth, multiply_add_rate
-from timing import keep_freed_memory
 
 SIZES = ("tiny", "usual", "10x")
 
@@ -135,7 +134,6 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=SIZES)
     args, rows = parser.parse_args(), []
-    keep_freed_memory()
     limits = {
         "G_multiply_adds_a_second": multiply_add_rate(args.device) / 1e9,
         "GB_a_second": bandwidth(args.device) / 1e9,

@@ -1,6 +1,7 @@
 """Fair timing, and peak memory."""
 
 import ctypes
+import functools
 import platform
 import re
 import statistics
@@ -59,6 +60,7 @@ def peak_megabytes(job: Job, device: torch.device) -> float | None:
     return max(0, int(after.split()[0]) - int(before.split()[0])) * 1024 / 1e6
 
 
+@functools.cache
 def keep_freed_memory() -> None:
     """Stop glibc from returning freed blocks, whose page faults can halve a reference's speed."""
     if platform.libc_ver()[0] == "glibc":
