@@ -95,8 +95,8 @@ def contest(method: str, case: Case, args: Any) -> Contest:
     slots, truth = (np.arange(case.ways).repeat(n) for n in (*case.shots, case.queries))
     predict = loops(args.device)[method]
 
-    def loop(episodes: fp.Episodes) -> list[float]:
-        pairs = zip(episodes.support[:looped], episodes.query[:looped], strict=True)
+    def loop(episodes: fp.Episodes, count: int = looped) -> list[float]:
+        pairs = zip(episodes.support[:count], episodes.query[:count], strict=True)
         with one_blas_thread():
             return [
                 (predict(table[s.ravel()], slots, table[q.ravel()]) == truth).mean()
@@ -104,8 +104,11 @@ def contest(method: str, case: Case, args: Any) -> Contest:
             ]
 
     def rivals(result: fp.Result) -> dict[str, Job]:
-        gaps = result.per_episode[:looped, 0] - loop(result.indices)
-        require(abs(gaps.mean()) <= 0.005 + 4 * gaps.std() / looped**0.5, f"{method}'s accuracy")
+        torch.manual_seed(0)  # the SGD loop has its own initial weights and shuffles
+        gaps = result.per_episode[:40, 0] - loop(result.indices, 40)
+        require(
+            abs(gaps.mean()) <= 0.005 + 4 * gaps.std() / len(gaps) ** 0.5, f"{method}'s accuracy"
+        )
         if method == "ridge":
             return best_batched(result, on_device, args.compile, batched_ridge)
         return {"a loop": functools.partial(loop, result.indices)}
@@ -124,7 +127,6 @@ def main() -> None:
     parser.add_argument("--ways", type=int, default=5)
     parser.add_argument("--dim", type=int, default=640)
     args = parser.parse_args()
-    torch.manual_seed(0)
     methods = chosen(loops(args.device), args.only)
     cases = [Case([600] * 20, args.dim, args.ways, [k], 15, args.episodes) for k in args.shots]
     show(
