@@ -28,6 +28,7 @@ def main() -> None:
         axes.set_title(title, loc="left", fontsize="medium")
         axes.spines[["top", "right"]].set_visible(False)
         axes.invert_yaxis()
+        axes.margins(x=0.1)
     label = "times faster, on {threads} threads of {device} ({kernels})"
     axes.set_xlabel(label.format(**run["hardware"]))
     figure.savefig(args.out, dpi=130)
