@@ -44,7 +44,7 @@ struct ScatterJob {
   Table table;
   const int64_t* classes;  // [rows]
   const void* centres;     // [classes, dim]
-  const void* scales;      // [classes], which multiply the residuals
+  const void* scales;      // [classes], which multiply the residuals, or null
   double* total;           // added to, [dim, dim]; only its lower triangle is whole
 };
 

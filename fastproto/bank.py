@@ -113,12 +113,10 @@ class FeatureBank:
 
     def with_columns(self, names: Iterable[str] | None) -> Self:
         """Return this bank with its features in the order of `names`, if they have those names."""
-        wanted = None if names is None else list(names)
-        if not wanted or not self.columns or wanted == self.columns or len(wanted) != self.dim:
+        own, wanted = self.columns or [], [] if names is None else list(names)
+        if wanted == own or len(wanted) != self.dim or not has_columns(own, wanted):
             return self
-        if not has_columns(self.columns, wanted):
-            return self
-        arranged, places = copy.copy(self), {name: c for c, name in enumerate(self.columns)}
+        arranged, places = copy.copy(self), {name: c for c, name in enumerate(own)}
         arranged.table = self.table._replace(
             rows=self.table.rows[:, [places[name] for name in wanted]]
         )

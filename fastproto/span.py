@@ -73,7 +73,7 @@ class Span:
         # This gives each support a tiny direction of its own, so that repeated rows factorise.
         diagonal = (gram := self.gram()).diagonal(dim1=1, dim2=2)
         diagonal += 1e-13 * diagonal.sum(1, keepdim=True) + 1e-280
-        return torch.linalg.cholesky_ex(gram.mT).L  # LAPACK reads the transpose with no shuffle
+        return torch.linalg.cholesky_ex(gram).L
 
     def lift(self, vectors: Tensor) -> Tensor:
         """Return the directions [episodes, c, D] whose coordinates are `vectors`."""

@@ -150,7 +150,9 @@ class Moments:
         dtype = torch.promote_types(self.dtype, self.algebra.product_dtype())
         anchors = self.means.to(dtype if squarable else torch.float64)
         scales = torch.ones_like(self.counts) if weights is None else weights.sqrt()
-        about, scatter = Centres(anchors, scales.to(anchors.dtype)), self._new_covariance()
+        is_even = weights is None or self._is_balanced
+        about = Centres(anchors, None if is_even else scales.to(anchors.dtype))
+        scatter = self._new_covariance()
         for rows, classes in self._chunks():
             backend_for(self.device).add_scatter(self.algebra, rows, classes, about, scatter)
         sum_over_ranks(scatter)

@@ -44,7 +44,7 @@ class Scatterer {
   void write_residual(int64_t number, R* to) const {
     const int64_t label = job_.classes[number];
     const R* centre = static_cast<const R*>(job_.centres) + label * dim_;
-    const R scale = static_cast<const R*>(job_.scales)[label];
+    const R scale = job_.scales ? static_cast<const R*>(job_.scales)[label] : 1;
     const T* row = job_.table.row<T>(number);
     for (int64_t panel = 0; panel < panels_; ++panel) {
       const int64_t count = channels_in(panel);

@@ -31,7 +31,7 @@ def _solve_penalised(normal: Tensor, right: Tensor, penalty: float) -> Tensor:
     """Return right @ (normal + penalty)^-1. `normal` is overwritten."""
     diagonal = normal.diagonal(dim1=1, dim2=2)
     diagonal += (1e-14 * diagonal.sum(1, keepdim=True)).clamp(min=penalty)  # or rounding swamps it
-    return torch.cholesky_solve(right.mT, torch.linalg.cholesky_ex(normal.mT).L).mT
+    return torch.cholesky_solve(right.mT, torch.linalg.cholesky_ex(normal).L).mT
 
 
 def _least_squares(rows: Tensor, targets: Tensor, penalty: float) -> Tensor:
@@ -51,9 +51,8 @@ class Ridge(_Probe):
         counts = targets.sum(2)[:, None]
         intercepts = 2 * (counts - counts.amax(2, keepdim=True)) / targets.shape[2]
         if span.is_whole_space:
-            return _least_squares(
-                _centred(span.coordinates, 1), 2 * targets, self.alpha
-            ), intercepts
+            rows = _centred(span.coordinates, 1)
+            return _least_squares(rows, 2 * targets, self.alpha), intercepts
         # The dual form gives the weights as mixes of the supports, with no need of coordinates.
         gram = _centred(_centred(span.gram(), 1), 2)
         mixes = _solve_penalised(gram, 2 * _centred(targets, 2), self.alpha)

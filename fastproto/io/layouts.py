@@ -59,9 +59,9 @@ class Choices(NamedTuple):
         return self._replace(feature_columns=self.known_columns)
 
 
-def has_columns(names: Sequence[str] | None, wanted: Sequence[str] | None) -> bool:
+def has_columns(names: Sequence[str], wanted: Sequence[str] | None) -> bool:
     """Return whether to match columns by name, not by place. A part of them is an error."""
-    if not names or not wanted:
+    if not wanted:
         return False
     found = set(names)
     missing = [name for name in wanted if name not in found]

@@ -98,13 +98,9 @@ class CppBackend(LossKernels):
         is_extreme = about.rows.dtype != torch.promote_types(rows.dtype, torch.float32)
         if is_extreme or algebra.name == "torch":
             return super().add_scatter(algebra, rows, classes, about, total)
-        addresses = (
-            classes.data_ptr(),
-            about.rows.data_ptr(),
-            about.scales.data_ptr(),
-            total.data_ptr(),
-        )
-        return self._kernels.add_scatter(_describe(rows), *addresses, torch.get_num_threads())
+        places, centres, scales, sums = map(_address, (classes, *about, total))
+        threads = torch.get_num_threads()
+        return self._kernels.add_scatter(_describe(rows), places, centres, scales, sums, threads)
 
     def _weigh_bits(self, rows: Tensor, multipliers: Tensor) -> Tensor:
         narrow, sums = multipliers.int(), multipliers.new_empty(len(rows))

@@ -28,7 +28,7 @@ class Centres(NamedTuple):
     """A row of class c has the residual (row - rows[c]) * scales[c], in the type of these."""
 
     rows: Tensor
-    scales: Tensor
+    scales: Tensor | None  # None for ones
 
 
 class Gathered(NamedTuple):

@@ -80,12 +80,13 @@ class Backend:
             places, sums = algebra.array(classes), algebra.array(total)
             residuals = algebra.array(about.rows)[places]
             residuals -= algebra.array(rows if rows.itemsize > 2 else rows.float())
-            residuals *= algebra.array(about.scales)[places][:, None]
+            if about.scales is not None:
+                residuals *= algebra.array(about.scales)[places][:, None]
             sums += residuals.T @ residuals
 
     def hash_rows(self, rows: Tensor) -> Tensor:
         """Return an int64 hash of each row's values as float32. Saved transforms hold these."""
-        return random_word(0, self._weigh_bits(rows, _multipliers(rows.shape[1]).to(rows.device)))
+        return random_word(0, self._weigh_bits(rows, _multipliers(rows.shape[1], rows.device)))
 
     def _weigh_bits(self, rows: Tensor, multipliers: Tensor) -> Tensor:
         bits = rows.float().contiguous().view(torch.int32).long()
@@ -152,8 +153,8 @@ class Backend:
 
 
 @functools.lru_cache(maxsize=16)
-def _multipliers(dim: int) -> Tensor:
-    return high_bits(random_word(0, torch.arange(dim, device="cpu")), 33)
+def _multipliers(dim: int, device: torch.device) -> Tensor:
+    return high_bits(random_word(0, torch.arange(dim, device=device)), 33)
 
 
 def _distances(queries: Tensor, sums: Tensor, counts: Tensor) -> Tensor:
