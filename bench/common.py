@@ -27,14 +27,14 @@ class Contest(NamedTuple):
     rivals: Callable[[Any], Mapping[str, Job]]
     multiply_adds: float = 0  # that the job's definition takes
     bytes_moved: float = 0  # at the least
-    rival_share: float = 1  # of the job that a slow rival is timed on
+    shares: Mapping[str, float] = {}  # of the job, for the slow rivals that do only a part
     rest: float = 0  # see `race`
 
 
 def hold(
     name: str, contest: Contest, device: torch.device, budget: float = 3.0
 ) -> list[dict[str, Any]]:
-    """Return a row for each interface, against the fastest rival."""
+    """Return a row for each interface, against the fastest rival and then the others."""
     keep_freed_memory()
     answers: list[Any] = []
     firsts = {
@@ -47,7 +47,9 @@ def hold(
         warm_up()
     jobs = {**contest.ours, **{f"rival {name}": job for name, job in rivals.items()}}
     times = race(jobs, device, budget, contest.rest)
-    rival_time, best = min((times[f"rival {name}"] / contest.rival_share, name) for name in rivals)
+    (rival_time, best), *others = sorted(
+        (times[f"rival {name}"] / contest.shares.get(name, 1), name) for name in rivals
+    )
     ratios = ", ".join(f"{rival_time / times[interface]:.2f}" for interface in contest.ours)
     progress(f"{name}, {contest.shape}: {ratios}")
     least = max(
@@ -66,6 +68,7 @@ def hold(
             "rival": best,
             "rival_ms": rival_time * 1e3,
             "ratio": rival_time / times[interface],
+            "others": ", ".join(f"{name} {t / times[interface]:.1f}" for t, name in others) or None,
         }
         for interface, job in contest.ours.items()
     ]

@@ -1,6 +1,6 @@
 """Time the methods that are fitted on each episode against a loop over the episodes.
 
-Ridge has a closed form, so it meets batched PyTorch instead.
+Ridge has a closed form, so it also meets batched PyTorch.
 A loop's time grows with the episodes, so it runs on the first few of them, where its accuracy must
 agree. scikit-learn and SciPy get one BLAS thread, which is their faster setting here.
 """
@@ -109,15 +109,14 @@ def contest(method: str, case: Case, args: Any) -> Contest:
         require(
             abs(gaps.mean()) <= 0.005 + 4 * gaps.std() / len(gaps) ** 0.5, f"{method}'s accuracy"
         )
+        jobs: dict[str, Job] = {"a loop": functools.partial(loop, result.indices)}
         if method == "ridge":
-            return best_batched(result, on_device, args.compile, batched_ridge)
-        return {"a loop": functools.partial(loop, result.indices)}
+            jobs |= best_batched(result, on_device, args.compile, batched_ridge)
+        return jobs
 
     call = functools.partial(fp.evaluate, transform=method, **case.protocol)
-    share = 1 if method == "ridge" else looped / case.episodes
-    return Contest(
-        str(case), by_interface(call, on_device, labels), rivals, rival_share=share, rest=0.05
-    )
+    ours, shares = by_interface(call, on_device, labels), {"a loop": looped / case.episodes}
+    return Contest(str(case), ours, rivals, shares=shares, rest=0.05)
 
 
 def main() -> None:

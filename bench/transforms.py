@@ -74,11 +74,9 @@ def fitting(kind: str, sizes: list[int], dim: int, args: Any) -> Contest:
         exact = plain_fit(kind, rows.double(), sizes)[0]
         require(torch.allclose(values, exact.flip(0)[: len(values)], rtol=1e-5), kind)
         jobs = {"torch": functools.partial(plain_fit, kind, rows, sizes)}
-        if rows.is_cpu and kind != "est":
+        if rows.is_cpu:
             model = (
-                PCA(len(values))
-                if kind == "pca"
-                else LinearDiscriminantAnalysis(solver="eigen", shrinkage=0.5)
+                PCA(len(values)) if kind == "pca" else LinearDiscriminantAnalysis(solver="eigen")
             )
             jobs["scikit-learn"] = functools.partial(model.fit, rows.numpy(), labels.numpy())
         return jobs
