@@ -14,6 +14,7 @@ test: .venv/.built .venv/.tools
 lint: .venv/.built .venv/.tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 # The C++ kernels under AddressSanitizer and UBSan, built apart from the usual ones. It needs GCC.

@@ -15,7 +15,7 @@ from timing import Job, keep_freed_memory, peak_megabytes, race, read_field, sec
 
 import fastproto
 from fastproto.kernels import backend_for
-from fastproto.report import Report
+from fastproto.results.report import Report
 
 
 class Contest(NamedTuple):

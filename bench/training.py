@@ -21,7 +21,6 @@ from timing import Job
 from torch import Tensor, nn
 
 import fastproto as fp
-from fastproto.ranks import choose_device
 from fastproto.training.encoder import Encoder
 from fastproto.training.extraction import embed
 from fastproto.training.feed import ImageFeed
@@ -29,6 +28,7 @@ from fastproto.training.graphs import WARM_UP_CALLS
 from fastproto.training.hardware import working_on
 from fastproto.training.recipe import choose_recipe
 from fastproto.training.trainer import Trainer
+from fastproto.utils.distributed import choose_device
 
 Race = tuple[str, int, Job, Job]  # the unit, how many a job does, the plain job, and ours
 

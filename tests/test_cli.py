@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 import fastproto as fp
 from fastproto.cli import app
-from fastproto.progress import watched_by
+from fastproto.utils.progress import watched_by
 
 BANK = make_bank(4, 20, 6).double()
 NAMES = ["=1+1", "<b>[red]", "$\\oops$", "_plain"]

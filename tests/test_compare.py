@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from oracles import make_bank
 
 import fastproto as fp
-from fastproto.stats import Moments
+from fastproto.data.stats import Moments
 
 BANK, BASE = make_bank(), make_bank(12, seed=1)
 BASE_ROWS, BASE_LABELS = BASE.flatten(0, 1), np.arange(12).repeat(30)

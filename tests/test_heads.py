@@ -11,10 +11,10 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils.parametrizations import weight_norm
 
 import fastproto as fp
+from fastproto.episodes.span import EpisodeRows, Supports
 from fastproto.heads.base import Draws
 from fastproto.heads.baseline import batch_order, initial_weights
 from fastproto.kernels.linalg import algebra_for
-from fastproto.span import EpisodeRows, Supports
 
 PER_EPISODE = ["baseline", "baseline++", "ridge", "logistic", "episode-est", "episode-lda+l2"]
 

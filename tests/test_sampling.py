@@ -7,7 +7,7 @@ from oracles import make_bank
 from scipy.stats import chisquare
 
 import fastproto as fp
-from fastproto.classes import ClassIndex
+from fastproto.data.labels import ClassIndex
 from fastproto.episodes.population import Population
 from fastproto.episodes.sampled import SampledEpisodes, random_key
 

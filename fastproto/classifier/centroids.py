@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from fastproto.episodes.source import EMPTY
-from fastproto.functional import prototypical_logits
 from fastproto.kernels import Table, backend_for
+from fastproto.nn.functional import prototypical_logits
 
 
 class Centroids(NamedTuple):

@@ -11,12 +11,12 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 from torch import Tensor
 
-from fastproto.arrays import as_numpy, as_tensor
-from fastproto.bank import FeatureBank
-from fastproto.checks import require_memory
 from fastproto.classifier.model import Model
-from fastproto.inputs import as_bank
+from fastproto.data.arrays import as_numpy, as_tensor
+from fastproto.data.bank import FeatureBank
+from fastproto.data.inputs import as_bank
 from fastproto.transforms import Chain
+from fastproto.utils.checks import require_memory
 
 
 class PrototypeClassifier(ClassifierMixin, BaseEstimator):

@@ -12,9 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastproto.arrays import as_table, as_type
-from fastproto.bank import FeatureBank, transformed
-from fastproto.classes import label_array
 from fastproto.classifier.centroids import Centroids, Prototypes
 from fastproto.classifier.temperature import (
     MOST_ROWS,
@@ -23,13 +20,16 @@ from fastproto.classifier.temperature import (
     gaps_left_out,
     guess_temperature,
 )
+from fastproto.data.arrays import as_table, as_type
+from fastproto.data.bank import FeatureBank, transformed
+from fastproto.data.labels import label_array
+from fastproto.data.stats import Moments
 from fastproto.io.records import read_record, write_record
 from fastproto.kernels import Table
 from fastproto.kernels.linalg import float64_home
-from fastproto.methods import make_method
-from fastproto.progress import report_progress
-from fastproto.stats import Moments
+from fastproto.methods.method import make_method
 from fastproto.transforms import Chain
+from fastproto.utils.progress import report_progress
 
 FORMAT_VERSION = 1
 

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastproto.bank import FeatureBank
 from fastproto.classifier.centroids import Centroids
-from fastproto.stats import Moments
+from fastproto.data.bank import FeatureBank
+from fastproto.data.stats import Moments
 from fastproto.transforms import Chain
 
 MOST_ROWS = 2048  # of evidence; one number is fitted

@@ -19,7 +19,7 @@ from fastproto.cli.options import (
     LabelColumn,
     Labels,
 )
-from fastproto.progress import showing_progress
+from fastproto.utils.progress import showing_progress
 
 
 def fit(
@@ -43,8 +43,8 @@ def fit(
             f"{out} exists; add to it with --update, or replace it with --overwrite"
         )
     from fastproto.classifier.model import Model
-    from fastproto.inputs import load
-    from fastproto.ranks import choose_device
+    from fastproto.data.inputs import load
+    from fastproto.utils.distributed import choose_device
 
     with showing_progress(f"reading {file.name}"):
         layout = file_layout(label_column, feature_columns, decimal)
@@ -73,9 +73,9 @@ def predict(
     """Give each row of a file, in order, a label and its probability."""
     check_outputs([classifier, file], out)
     from fastproto.classifier.model import Model
-    from fastproto.inputs import load_rows
-    from fastproto.ranks import choose_device
-    from fastproto.report import as_csv, write_csv
+    from fastproto.data.inputs import load_rows
+    from fastproto.results.report import as_csv, write_csv
+    from fastproto.utils.distributed import choose_device
 
     with showing_progress(f"reading {file.name}"):
         model, _ = Model.load(classifier)

@@ -27,7 +27,7 @@ def one_line_errors(command: Callable[P, None]) -> Callable[P, None]:
 
 def echo_once(text: str) -> None:
     """Print from the first rank only, under torchrun."""
-    from fastproto.ranks import on_first_rank
+    from fastproto.utils.distributed import on_first_rank
 
     on_first_rank(lambda: typer.echo(text))
 

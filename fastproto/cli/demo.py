@@ -10,7 +10,7 @@ def demo() -> None:
     from sklearn.datasets import load_digits
 
     from fastproto import compare, evaluate
-    from fastproto.ranks import choose_device
+    from fastproto.utils.distributed import choose_device
 
     pixels, digits = load_digits(return_X_y=True)
     typer.echo(f"{len(pixels):,} handwritten digits, with their 8 x 8 pixels as the features\n")

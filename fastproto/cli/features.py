@@ -10,7 +10,7 @@ import typer
 
 from fastproto.cli import options as o
 from fastproto.cli.common import check_outputs, describe, file_layout, parse_shots
-from fastproto.progress import showing_progress
+from fastproto.utils.progress import showing_progress
 
 _INPUTS = (
     "file",
@@ -89,7 +89,7 @@ def _run(
         if (options[name] or "").lstrip("-").isdecimal():
             options[name] = int(options[name])
     import fastproto
-    from fastproto.ranks import choose_device, join_torchrun, on_first_rank
+    from fastproto.utils.distributed import choose_device, join_torchrun, on_first_rank
 
     options["device"] = choose_device(options["device"])
     join_torchrun(options["device"])
@@ -114,7 +114,7 @@ def _load(
     files: dict[str, Any], layout: dict[str, Any], min_rows: int | None
 ) -> tuple[dict[str, Any], str]:
     """Return the banks, as the call's arguments, and a line on each of those that are tested."""
-    from fastproto.inputs import load, names_column
+    from fastproto.data.inputs import load, names_column
 
     whole = load(files["file"], files["labels"], groups=files["groups"], **layout)
     banks = {"features": whole if min_rows is None else whole.drop_small_classes(min_rows)}

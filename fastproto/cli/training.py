@@ -65,7 +65,7 @@ def train(
     """Train a backbone on images. The defaults are the papers', lowered to fit the data."""
     options = {**locals(), "shots": parse_shots(shots)}
     import fastproto
-    from fastproto.report import percent
+    from fastproto.results.report import percent
 
     run = fastproto.train(**options)
     score = "" if run.val_accuracy is None else f", validation {percent(run.val_accuracy)}%"
@@ -90,7 +90,7 @@ def extract(
     options = {**locals()}
     del options["run"], options["out"], options["overwrite"]
     import fastproto
-    from fastproto.ranks import choose_device, join_torchrun, on_first_rank
+    from fastproto.utils.distributed import choose_device, join_torchrun, on_first_rank
 
     def check_out() -> None:
         if out.suffix != ".npz":

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fastproto.functional import Distance, prototypical_logits
+from fastproto.nn.functional import Distance, prototypical_logits
 
 
 def own_labels(prototypes: Tensor) -> Tensor:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastproto import functional
 from fastproto.compat._means import logits_from
-from fastproto.sampler import EpisodeSampler
+from fastproto.episodes.sampler import EpisodeSampler
+from fastproto.nn import functional
 
 
 class PrototypicalNetworks(torch.nn.Module):

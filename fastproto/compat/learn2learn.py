@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fastproto import functional
 from fastproto.compat._means import logits_from
+from fastproto.nn import functional
 
 
 class PrototypicalClassifier(torch.nn.Module):

@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastproto import functional
-from fastproto.checks import whole_number
-from fastproto.classes import ClassIndex
+from fastproto.data.labels import ClassIndex
 from fastproto.kernels.batch import PADDING
+from fastproto.nn import functional
+from fastproto.utils.checks import whole_number
 
 
 def prototypical_loss(input: Tensor, target: Tensor, n_support: int) -> tuple[Tensor, Tensor]:

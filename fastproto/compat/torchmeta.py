@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from fastproto import functional
 from fastproto.compat._means import logits_from, own_labels
+from fastproto.nn import functional
 
 
 def get_prototypes(embeddings: Tensor, targets: Tensor, num_classes: int) -> Tensor:

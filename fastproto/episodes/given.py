@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastproto.classes import ClassIndex
+from fastproto.data.labels import ClassIndex
 from fastproto.episodes.population import Population, Side
 from fastproto.episodes.source import CPU, EMPTY, Episodes, EpisodeSource
 

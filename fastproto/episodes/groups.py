@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastproto.checks import first_few
 from fastproto.episodes.population import Population
 from fastproto.episodes.source import CPU
 from fastproto.kernels.cpp import GroupTensors, sample_apart
+from fastproto.utils.checks import first_few
 
 # Tries at dividing an episode's groups. What passes the short trial is all but sure in the long.
 _TRIAL_ATTEMPTS, _ATTEMPTS = 20, 2000

@@ -4,10 +4,10 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from fastproto.bank import FeatureBank
-from fastproto.checks import first_few
-from fastproto.classes import ClassIndex, match_labels
-from fastproto.inputs import Banks
+from fastproto.data.bank import FeatureBank
+from fastproto.data.inputs import Banks
+from fastproto.data.labels import ClassIndex, match_labels
+from fastproto.utils.checks import first_few
 
 
 class Side(NamedTuple):

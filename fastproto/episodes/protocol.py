@@ -3,15 +3,15 @@
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from fastproto.checks import whole_number
-from fastproto.classes import ClassIndex
+from fastproto.data.inputs import Banks
+from fastproto.data.labels import ClassIndex
 from fastproto.episodes.given import GivenEpisodes
 from fastproto.episodes.groups import Dealer
 from fastproto.episodes.population import Population
 from fastproto.episodes.sampled import SampledEpisodes, random_key
 from fastproto.episodes.sizes import fit_sizes, shots_from
 from fastproto.episodes.source import Episodes, EpisodeSource
-from fastproto.inputs import Banks
+from fastproto.utils.checks import whole_number
 
 
 class Default(int):

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from fastproto.checks import first_few, shot_counts, whole_number
-from fastproto.classes import ClassIndex
+from fastproto.data.labels import ClassIndex
 from fastproto.episodes.groups import Dealer
 from fastproto.episodes.population import Population
+from fastproto.utils.checks import first_few, shot_counts, whole_number
 
 MAX_SHOT, QUERIES = 10, 15
 

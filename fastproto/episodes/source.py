@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastproto.arrays import as_numpy
-from fastproto.checks import require_memory
+from fastproto.data.arrays import as_numpy
 from fastproto.episodes.population import Population
+from fastproto.utils.checks import require_memory
 
 CPU = torch.device("cpu")
 EMPTY = -1  # in place of a row number

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from fastproto.names import Named
-from fastproto.span import EpisodeRows, Supports
+from fastproto.episodes.span import EpisodeRows, Supports
+from fastproto.utils.names import Named
 
 
 class Draws(NamedTuple):

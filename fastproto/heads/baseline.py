@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fastproto.checks import whole_number
+from fastproto.episodes.span import EpisodeRows, Span, Supports
 from fastproto.heads.base import Draws, Head
 from fastproto.kernels import backend_for
 from fastproto.kernels.reference_descent import Descent
 from fastproto.kernels.splitmix import random_word
-from fastproto.span import EpisodeRows, Span, Supports
+from fastproto.utils.checks import whole_number
 
 
 def initial_weights(draws: Draws, query: EpisodeRows, ways: int) -> Tensor:

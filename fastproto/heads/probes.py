@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from fastproto.checks import real_number
+from fastproto.episodes.span import EpisodeRows, Span, Supports
 from fastproto.heads.base import Draws, Head
 from fastproto.heads.newton import minimise_cross_entropy
-from fastproto.span import EpisodeRows, Span, Supports
+from fastproto.utils.checks import real_number
 
 
 class _Probe(Head):

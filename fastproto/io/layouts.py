@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from fastproto.checks import first_few
+from fastproto.utils.checks import first_few
 
 Path = str | os.PathLike[str]
 SAVED_GROUPS = "row_groups"  # the array in which a saved bank keeps them

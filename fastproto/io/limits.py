@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
-from fastproto.checks import require_memory
 from fastproto.io.layouts import Path
+from fastproto.utils.checks import require_memory
 
 
 def require_room(declared_bytes: int) -> None:

@@ -4,8 +4,8 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from fastproto import progress
-from fastproto.ranks import rank_and_world_size
+from fastproto.utils import progress
+from fastproto.utils.distributed import rank_and_world_size
 
 
 def say(message: str, wanted: bool) -> None:

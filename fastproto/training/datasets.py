@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fastproto.checks import whole_number
 from fastproto.training.backbones import Size
 from fastproto.training.downloads import read_cifar100, read_omniglot
 from fastproto.training.folders import read_folder
 from fastproto.training.images import ImageSet
+from fastproto.utils.checks import whole_number
 
 Data = str | os.PathLike[str] | ImageSet
 

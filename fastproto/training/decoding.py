@@ -15,10 +15,10 @@ import torch
 from filelock import FileLock
 from PIL import Image, ImageOps
 
-from fastproto.checks import first_few
 from fastproto.io.atomic import atomic_write
 from fastproto.training.backbones import Size
 from fastproto.training.console import progress_bar
+from fastproto.utils.checks import first_few
 
 T = TypeVar("T")
 

@@ -10,9 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastproto.bank import FeatureBank
-from fastproto.checks import first_few, require_memory, whole_number
-from fastproto.ranks import choose_device, my_runs, sum_over_ranks
+from fastproto.data.bank import FeatureBank
 from fastproto.training.backbones import Size
 from fastproto.training.console import progress_bar
 from fastproto.training.datasets import Data, conventions_of, image_size, load_images
@@ -21,6 +19,8 @@ from fastproto.training.feed import ImageFeed
 from fastproto.training.hardware import autocast, working_on
 from fastproto.training.images import ImageSet
 from fastproto.training.runs import Run, load_run
+from fastproto.utils.checks import first_few, require_memory, whole_number
+from fastproto.utils.distributed import choose_device, my_runs, sum_over_ranks
 
 
 def extract(

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastproto.bank import PARTS
-from fastproto.checks import first_few
+from fastproto.data.bank import PARTS
 from fastproto.training.backbones import Size
 from fastproto.training.decoding import decode_files
 from fastproto.training.images import ImageSet
+from fastproto.utils.checks import first_few
 
 # Formats that Pillow needs a plug-in for are listed too, so that none is skipped unnoticed.
 SUFFIXES = (

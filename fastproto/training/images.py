@@ -7,11 +7,11 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from fastproto.arrays import as_numpy, as_tensor
-from fastproto.bank import PARTS
-from fastproto.checks import first_few, require_memory
-from fastproto.classes import ClassIndex
+from fastproto.data.arrays import as_numpy, as_tensor
+from fastproto.data.bank import PARTS
+from fastproto.data.labels import ClassIndex
 from fastproto.io.npz import read_arrays, write_arrays
+from fastproto.utils.checks import first_few, require_memory
 
 _FIELDS = ("images", "labels", "class_names", "split")
 

@@ -7,8 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from fastproto.io.atomic import atomic_write
-from fastproto.ranks import rank_and_world_size
-from fastproto.results import Result
+from fastproto.results.result import Result
 from fastproto.training.runs import (
     BEST,
     LAST,
@@ -18,6 +17,7 @@ from fastproto.training.runs import (
     write_checkpoint,
 )
 from fastproto.training.trainer import Trainer
+from fastproto.utils.distributed import rank_and_world_size
 
 
 class DivergedError(FloatingPointError, ValueError):

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastproto.ranks import choose_device, join_torchrun, on_first_rank, spread
-from fastproto.report import percent
+from fastproto.results.report import percent
 from fastproto.training.backbones import Size
 from fastproto.training.console import progress_bar, say
 from fastproto.training.datasets import Data, load_images
@@ -21,6 +20,7 @@ from fastproto.training.recipe import choose_recipe, given_options, resumed_reci
 from fastproto.training.runs import Run, claim_folder, open_run, read_best
 from fastproto.training.trainer import Trainer
 from fastproto.training.validation import Validation
+from fastproto.utils.distributed import choose_device, join_torchrun, on_first_rank, spread
 
 RECORD_EVERY, SAVE_SECONDS = 100, 60.0
 _STEPS_AHEAD = 20  # that a GPU is given before the host waits to read their losses

@@ -6,10 +6,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastproto.episodes.sampled import random_key
-from fastproto.functional import prototypical_loss
-from fastproto.ranks import rank_and_world_size
-from fastproto.sampler import EpisodeSampler
+from fastproto.episodes.sampler import EpisodeSampler
+from fastproto.nn.functional import prototypical_loss
 from fastproto.training.recipe import Recipe
+from fastproto.utils.distributed import rank_and_world_size
 
 
 class Objective(nn.Module):

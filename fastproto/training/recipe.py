@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from fastproto.checks import first_few, real_number, shot_counts, whole_number
-from fastproto.ranks import rank_and_world_size
 from fastproto.training.backbones import BACKBONES, Size, built_in_name
 from fastproto.training.datasets import conventions_of, image_size
 from fastproto.training.encoder import Encoder, Normalization, choose_normalization, input_channels
 from fastproto.training.hardware import check_precision, fastest_precision
 from fastproto.training.images import ImageSet
+from fastproto.utils.checks import first_few, real_number, shot_counts, whole_number
+from fastproto.utils.distributed import rank_and_world_size
 
 METHODS = ("protonet", "baseline", "baseline++")
 EPISODIC_OPTIONS, BATCH_OPTIONS = ("ways", "shots", "queries", "episodes"), ("epochs", "batch_size")

@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fastproto.ranks import rank_and_world_size, sum_over_ranks
 from fastproto.training.backbones import build_backbone
 from fastproto.training.feed import ImageFeed, send
 from fastproto.training.graphs import Graphed
@@ -16,6 +15,7 @@ from fastproto.training.images import ImageSet
 from fastproto.training.objectives import build_objective
 from fastproto.training.recipe import Recipe
 from fastproto.training.runs import load_weights
+from fastproto.utils.distributed import rank_and_world_size, sum_over_ranks
 
 
 class Trainer:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from fastproto.evaluation import evaluate
-from fastproto.results import Result
+from fastproto.evaluation.evaluate import evaluate
+from fastproto.results.result import Result
 from fastproto.training.datasets import Conventions, conventions_of
 from fastproto.training.encoder import Encoder
 from fastproto.training.extraction import embed

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastproto.arrays import as_tensor
-from fastproto.inputs import as_bank
+from fastproto.data.arrays import as_tensor
+from fastproto.data.inputs import as_bank
+from fastproto.data.stats import Moments
 from fastproto.io.records import read_record, write_record
-from fastproto.names import Named, build_steps
-from fastproto.stats import Moments
 from fastproto.transforms.leaks import fingerprints
+from fastproto.utils.names import Named, build_steps
 
 FORMAT_VERSION = 1
 KINDS: dict[str, type] = {}  # the steps that a name can hold

@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-from fastproto.checks import real_number
+from fastproto.episodes.span import Span, Supports
 from fastproto.kernels.linalg import Algebra, algebra_for
-from fastproto.names import Named
-from fastproto.span import Span, Supports
 from fastproto.transforms.directions import est_directions, is_significant, lda_directions
+from fastproto.utils.checks import real_number
+from fastproto.utils.names import Named
 
 
 class EpisodeProjection(Named):

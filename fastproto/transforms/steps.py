@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastproto.checks import real_number, whole_number
+from fastproto.data.stats import Moments
 from fastproto.kernels.linalg import exact_product_dtype
 from fastproto.kernels.tracing import is_traced
-from fastproto.stats import Moments
 from fastproto.transforms.base import Transform
 from fastproto.transforms.directions import est_directions, is_significant, lda_directions
+from fastproto.utils.checks import real_number, whole_number
 
 DEFAULT_DIM = 60
 

@@ -4,11 +4,11 @@ from itertools import product, starmap
 from statistics import fmean, median_low
 from typing import Any
 
-from fastproto.bank import FeatureBank
-from fastproto.comparison import compare
-from fastproto.report import Report, percent
-from fastproto.stats import class_stats
-from fastproto.theory import intrinsic_dim, variance_ratio
+from fastproto.data.bank import FeatureBank
+from fastproto.data.stats import class_stats
+from fastproto.evaluation.comparison import compare
+from fastproto.evaluation.theory import intrinsic_dim, variance_ratio
+from fastproto.results.report import Report, percent
 from fastproto.training.datasets import conventions_of
 from fastproto.training.recipe import Recipe, class_sizes, describe_shots
 from fastproto.training.studies.lab import Lab, Scores

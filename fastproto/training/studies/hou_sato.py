@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from fastproto.bank import FeatureBank
-from fastproto.comparison import compare
-from fastproto.report import Report
+from fastproto.data.bank import FeatureBank
+from fastproto.evaluation.comparison import compare
+from fastproto.results.report import Report
 from fastproto.training.recipe import BATCH_OPTIONS, EPISODIC_OPTIONS, Recipe, describe_shots
 from fastproto.training.studies.lab import Lab, Scores
 from fastproto.training.studies.published import HOU_SATO, HOU_SATO_SETS

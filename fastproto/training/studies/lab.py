@@ -10,7 +10,6 @@ import torch
 
 from fastproto import __version__
 from fastproto.io.atomic import atomic_write
-from fastproto.ranks import on_first_rank
 from fastproto.training.datasets import conventions_of
 from fastproto.training.extraction import extract
 from fastproto.training.images import ImageSet
@@ -23,6 +22,7 @@ from fastproto.training.recipe import (
     given_options,
 )
 from fastproto.training.validation import fitted_protocol
+from fastproto.utils.distributed import on_first_rank
 
 Scores = dict[str, Any]  # of one network, as JSON holds them
 

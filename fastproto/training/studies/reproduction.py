@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from fastproto.checks import shot_counts, whole_number
-from fastproto.ranks import choose_device, join_torchrun, spread
 from fastproto.training.datasets import Data, load_images
 from fastproto.training.recipe import OPTIONS, given_options
 from fastproto.training.studies import cao, hou_sato
 from fastproto.training.studies.lab import Lab
 from fastproto.training.studies.tables import Study
+from fastproto.utils.checks import shot_counts, whole_number
+from fastproto.utils.distributed import choose_device, join_torchrun, spread
 
 STUDIES = {"cao": (cao.run_study, "conv4"), "hou-sato": (hou_sato.run_study, "resnet18")}
 _OPTIONS = tuple(name for name in OPTIONS if name not in ("method", "backbone", "shots", "seed"))

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from statistics import fmean, stdev
 from typing import Any
 
-from fastproto.report import Printable, Report, percent
+from fastproto.results.report import Printable, Report, percent
 from fastproto.training.recipe import Recipe
 from fastproto.training.studies.lab import Lab, Scores, run_name
 

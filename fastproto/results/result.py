@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastproto.checks import shot_position
-from fastproto.confusion import ByClass
 from fastproto.episodes.protocol import Protocol
 from fastproto.episodes.source import Episodes
-from fastproto.influence import Influence
 from fastproto.io.layouts import Path
-from fastproto.plots import plot_curves
-from fastproto.report import Report, Tabular, percent, plain, records_of
+from fastproto.results.confusion import ByClass
+from fastproto.results.interval import Influence
+from fastproto.results.plots import plot_curves
+from fastproto.results.report import Report, Tabular, percent, plain, records_of
+from fastproto.utils.checks import shot_position
 
 
 class Point(NamedTuple):

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastproto.data.stats import ClassStats, Moments
 from fastproto.kernels.linalg import algebra_for
-from fastproto.stats import ClassStats, Moments
 
 
 def variance_ratio(stats: ClassStats | Moments) -> float:

@@ -5,11 +5,11 @@ from typing import Literal, overload
 import torch
 from torch import Tensor
 
-from fastproto.arrays import FLOAT_DTYPES
-from fastproto.checks import whole_number
+from fastproto.data.arrays import FLOAT_DTYPES
 from fastproto.kernels import autograd
 from fastproto.kernels import batch as op
 from fastproto.kernels.batch import Batch
+from fastproto.utils.checks import whole_number
 
 Distance = Literal["sqeuclidean", "euclidean", "cosine"]
 Reduction = Literal["mean", "sum", "none"]

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastproto.checks import first_few, require_memory
 from fastproto.kernels import Table, backend_for
+from fastproto.utils.checks import first_few, require_memory
 
 FLOAT_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 # float64 can square and sum differences of numbers in this range.

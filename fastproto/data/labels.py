@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 
-from fastproto.arrays import as_numpy
-from fastproto.checks import first_few
+from fastproto.data.arrays import as_numpy
 from fastproto.kernels import ClassTensors
+from fastproto.utils.checks import first_few
 
 
 class ClassIndex:

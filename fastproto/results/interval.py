@@ -18,7 +18,7 @@ from fastproto.episodes.protocol import Protocol
 from fastproto.episodes.source import EMPTY
 from fastproto.kernels import backend_for
 from fastproto.kernels.splitmix import random_word
-from fastproto.ranks import sum_over_ranks
+from fastproto.utils.distributed import sum_over_ranks
 
 _MOST_DECISIONS = 2**27  # that are kept, at a byte each; later episodes would add little
 

@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastproto.checks import require_memory, shot_position
 from fastproto.episodes.protocol import Protocol
 from fastproto.episodes.source import EMPTY
 from fastproto.io.layouts import Path
-from fastproto.plots import plot_confusion
-from fastproto.ranks import sum_over_ranks
-from fastproto.report import Report, Tabular, percent, plain
+from fastproto.results.plots import plot_confusion
+from fastproto.results.report import Report, Tabular, percent, plain
+from fastproto.utils.checks import require_memory, shot_position
+from fastproto.utils.distributed import sum_over_ranks
 
 
 class ByClass(Tabular):

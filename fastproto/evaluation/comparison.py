@@ -8,16 +8,17 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from fastproto.data.inputs import Banks
 from fastproto.episodes.protocol import EPISODES, SEED, Request
 from fastproto.episodes.source import Episodes
-from fastproto.evaluation import make_protocol
-from fastproto.inputs import Banks
+from fastproto.evaluation.bank_transforms import BankTransforms
+from fastproto.evaluation.evaluate import make_protocol
+from fastproto.evaluation.runner import Extras, score
 from fastproto.io.layouts import Path
-from fastproto.methods import Transformer, make_method
-from fastproto.plots import plot_curves
-from fastproto.report import Report, Tabular, percent
-from fastproto.results import Result
-from fastproto.scoring import Extras, score
+from fastproto.methods.method import make_method
+from fastproto.results.plots import plot_curves
+from fastproto.results.report import Report, Tabular, percent
+from fastproto.results.result import Result
 
 WITH_BASE = ("none", "l2", "center", "center+l2", "pca", "est", "est+l2", "lda", "lda+l2")
 WITHOUT_BASE = ("none", "l2", "episode-est+l2", "episode-lda+l2")
@@ -147,9 +148,9 @@ def compare(
     protocol = make_protocol(
         banks, replay, Request(shots, ways, queries, episodes, seed, split, min_shots)
     )
-    transformer = Transformer(banks, protocol.source, base)
+    transforms = BankTransforms(banks, protocol.source, base)
     if methods is None:
-        methods = WITH_BASE if transformer.has_base else WITHOUT_BASE
+        methods = WITH_BASE if transforms.has_base else WITHOUT_BASE
     given = (
         [methods]
         if isinstance(methods, str) or not isinstance(methods, Iterable)
@@ -159,11 +160,11 @@ def compare(
         raise ValueError("methods is empty")
     parsed = [make_method(each) for each in given]
     # Fitting everything first finds a bad method before any time goes into episodes.
-    fitted = [transformer.fit(method.transform) for method in parsed]
+    fitted = [transforms.fit(method.transform) for method in parsed]
     results: dict[str, Result] = {}
     for each, method, (chain, note) in zip(given, parsed, fitted, strict=True):
         name = each if isinstance(each, str) else method.name
         if name in results:
             name = f"{name} #{len(results) + 1}"
-        results[name] = score(transformer.apply(chain), protocol, method, note, extras)
+        results[name] = score(transforms.apply(chain), protocol, method, note, extras)
     return Comparison(results)

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from fastproto.data.inputs import Banks
 from fastproto.episodes.source import EMPTY
+from fastproto.episodes.span import EpisodeRows, Supports
 from fastproto.heads.base import Draws
-from fastproto.inputs import Banks
 from fastproto.kernels import Table, backend_for
-from fastproto.methods import Method
-from fastproto.span import EpisodeRows, Supports
+from fastproto.methods.method import Method
 from fastproto.transforms import L2
 
 

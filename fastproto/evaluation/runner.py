@@ -7,22 +7,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastproto.arrays import as_table
-from fastproto.checks import require_memory
-from fastproto.confusion import ConfusionTally
+from fastproto.data.arrays import as_table
+from fastproto.data.inputs import Banks
 from fastproto.episodes.protocol import Protocol
 from fastproto.episodes.sampled import random_key
 from fastproto.episodes.source import EMPTY
-from fastproto.fitting import fit_and_score
 from fastproto.heads.base import Draws
-from fastproto.influence import InfluenceTally
-from fastproto.inputs import Banks
 from fastproto.kernels import Workload, backend_for
 from fastproto.kernels.linalg import float64_home, without_autocast
-from fastproto.methods import Method
-from fastproto.progress import report_progress
-from fastproto.ranks import my_runs, sum_over_ranks
-from fastproto.results import Counts, Result
+from fastproto.methods.method import Method
+from fastproto.methods.scoring import fit_and_score
+from fastproto.results.confusion import ConfusionTally
+from fastproto.results.interval import InfluenceTally
+from fastproto.results.result import Counts, Result
+from fastproto.utils.checks import require_memory
+from fastproto.utils.distributed import my_runs, sum_over_ranks
+from fastproto.utils.progress import report_progress
 
 
 class Extras(NamedTuple):

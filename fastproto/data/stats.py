@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastproto.bank import FeatureBank
-from fastproto.checks import checked_device, require_memory
-from fastproto.inputs import as_bank
+from fastproto.data.bank import FeatureBank
+from fastproto.data.inputs import as_bank
 from fastproto.kernels import Centres, backend_for
 from fastproto.kernels.linalg import algebra_for, float64_home, without_autocast
-from fastproto.progress import report_progress
-from fastproto.ranks import my_runs, sum_over_ranks
+from fastproto.utils.checks import checked_device, require_memory
+from fastproto.utils.distributed import my_runs, sum_over_ranks
+from fastproto.utils.progress import report_progress
 
 
 @dataclass(frozen=True, eq=False)

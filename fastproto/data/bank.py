@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastproto.arrays import as_table, as_tensor, as_type, join_rows
-from fastproto.checks import checked_device, first_few, require_memory, whole_number
-from fastproto.classes import ClassIndex, Grouping, label_array
+from fastproto.data.arrays import as_table, as_tensor, as_type, join_rows
+from fastproto.data.labels import ClassIndex, Grouping, label_array
 from fastproto.io.layouts import SAVED_GROUPS, has_columns
 from fastproto.io.npz import write_arrays
 from fastproto.kernels import Table, backend_for
 from fastproto.kernels.linalg import without_autocast
+from fastproto.utils.checks import checked_device, first_few, require_memory, whole_number
 
 PARTS = ("train", "val", "test")
 

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import torch
 
+from fastproto.data.inputs import Banks
 from fastproto.episodes.protocol import (
     EPISODES,
     SEED,
@@ -14,11 +15,11 @@ from fastproto.episodes.protocol import (
     sampled_protocol,
 )
 from fastproto.episodes.source import Episodes
+from fastproto.evaluation.bank_transforms import BankTransforms
+from fastproto.evaluation.runner import Extras, score
 from fastproto.heads import Head
-from fastproto.inputs import Banks
-from fastproto.methods import Transformer, make_method
-from fastproto.results import Result
-from fastproto.scoring import Extras, score
+from fastproto.methods.method import make_method
+from fastproto.results.result import Result
 
 
 def evaluate(
@@ -78,9 +79,9 @@ def evaluate(
     protocol = make_protocol(
         banks, replay, Request(shots, ways, queries, episodes, seed, split, min_shots)
     )
-    transformer = Transformer(banks, protocol.source, base)
-    chain, note = transformer.fit(method.transform)
-    return score(transformer.apply(chain), protocol, method, note, extras)
+    transforms = BankTransforms(banks, protocol.source, base)
+    chain, note = transforms.fit(method.transform)
+    return score(transforms.apply(chain), protocol, method, note, extras)
 
 
 def make_protocol(banks: Banks, replay: Any, asked: Request) -> Protocol:

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastproto.checks import shot_counts, whole_number
-from fastproto.classes import ClassIndex
+from fastproto.data.labels import ClassIndex
 from fastproto.episodes.population import Population
 from fastproto.episodes.protocol import choose_ways
 from fastproto.episodes.sampled import SampledEpisodes, random_key
 from fastproto.episodes.sizes import check_room
 from fastproto.episodes.source import CPU
-from fastproto.ranks import rank_and_world_size
+from fastproto.utils.checks import shot_counts, whole_number
+from fastproto.utils.distributed import rank_and_world_size
 
 
 class EpisodeSampler(torch.utils.data.Sampler[list[int]]):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastproto.functional import (
+from fastproto.nn.functional import (
     Distance,
     Reduction,
     Temperature,

@@ -6,17 +6,18 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from fastproto import theory
+from fastproto.data.inputs import Banks
+from fastproto.data.stats import Moments
 from fastproto.episodes.protocol import EPISODES, SEED, Request
-from fastproto.evaluation import make_protocol
-from fastproto.inputs import Banks
+from fastproto.evaluation import theory
+from fastproto.evaluation.bank_transforms import BankTransforms
+from fastproto.evaluation.evaluate import make_protocol
+from fastproto.evaluation.runner import Extras, score
 from fastproto.io.layouts import Path
-from fastproto.methods import Transformer, make_method
-from fastproto.plots import View, plot_views
-from fastproto.report import Report, Tabular, percent, plain, records_of
-from fastproto.results import Curve, Result
-from fastproto.scoring import Extras, score
-from fastproto.stats import Moments
+from fastproto.methods.method import make_method
+from fastproto.results.plots import View, plot_views
+from fastproto.results.report import Report, Tabular, percent, plain, records_of
+from fastproto.results.result import Curve, Result
 
 _ASSUMPTIONS = [
     "gaussian: Cao's bound. It holds only for Gaussian classes that share one covariance.",
@@ -152,9 +153,9 @@ def diagnose(
         )
     extras, banks = Extras.checked(interval), Banks.of(features, labels, None, None, device)
     protocol = make_protocol(banks, None, Request(shots, ways, queries, episodes, seed, split))
-    transformer = Transformer(banks, protocol.source, base)
-    chain, note = transformer.fit(method.transform)
-    transformed, part = transformer.apply(chain), protocol.split or "all"
+    transforms = BankTransforms(banks, protocol.source, base)
+    chain, note = transforms.fit(method.transform)
+    transformed, part = transforms.apply(chain), protocol.split or "all"
     before = Moments(banks.support.select(part))
     after = Moments(transformed.support.select(part)) if chain.steps else before
     return Diagnosis(before, after, score(transformed, protocol, method, note, extras))

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fastproto.checks import checked_device
+from fastproto.utils.checks import checked_device
 
 T = TypeVar("T")
 _spreading = ContextVar("spreading", default=False)

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastproto.arrays import as_tensor
-from fastproto.bank import FeatureBank
-from fastproto.classes import label_array
+from fastproto.data.arrays import as_tensor
+from fastproto.data.bank import FeatureBank
+from fastproto.data.labels import label_array
 from fastproto.io.files import read_bank, read_labels
 from fastproto.io.layouts import Choices, Path
 

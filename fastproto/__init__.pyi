@@ -1,0 +1,41 @@
+# The public names. __init__.py reads this file, and imports each name on its first use.
+from . import compat as compat
+from . import heads as heads
+from . import nn as nn
+from .classifier.estimator import PrototypeClassifier as PrototypeClassifier
+from .data.bank import FeatureBank as FeatureBank
+from .data.inputs import load as load
+from .data.stats import ClassStats as ClassStats
+from .data.stats import class_stats as class_stats
+from .episodes.sampler import EpisodeSampler as EpisodeSampler
+from .episodes.source import Episodes as Episodes
+from .evaluation import theory as theory
+from .evaluation.comparison import Comparison as Comparison
+from .evaluation.comparison import compare as compare
+from .evaluation.diagnosis import Diagnosis as Diagnosis
+from .evaluation.diagnosis import diagnose as diagnose
+from .evaluation.evaluate import evaluate as evaluate
+from .nn.functional import prototypes as prototypes
+from .nn.functional import prototypical_logits as prototypical_logits
+from .nn.functional import prototypical_loss as prototypical_loss
+from .results.confusion import ByClass as ByClass
+from .results.result import Difference as Difference
+from .results.result import Result as Result
+from .training.backbones import build_backbone as build_backbone
+from .training.datasets import load_images as load_images
+from .training.extraction import extract as extract
+from .training.images import ImageSet as ImageSet
+from .training.loop import train as train
+from .training.runs import Run as Run
+from .training.runs import load_run as load_run
+from .training.studies.reproduction import reproduce as reproduce
+from .transforms import EST as EST
+from .transforms import L2 as L2
+from .transforms import LDA as LDA
+from .transforms import PCA as PCA
+from .transforms import Center as Center
+from .transforms import Chain as Chain
+from .transforms import Transform as Transform
+from .utils.distributed import spread as spread
+
+__version__: str

@@ -1,0 +1,1 @@
+"""Banks of labelled features, checked and indexed, and their class statistics."""

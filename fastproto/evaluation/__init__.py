@@ -1,0 +1,1 @@
+"""`evaluate`, `compare` and `diagnose`, over one set-up and one runner."""

@@ -1,0 +1,1 @@
+"""Argument checks, names of methods, progress bars and torch.distributed."""
