@@ -77,17 +77,17 @@ def nearest(means: Tensor, tested: Tensor) -> Tensor:
     return least(scores.unflatten(2, means.shape[1:3]), 2)
 
 
-def count_correct(guesses: Tensor, ways: int) -> Tensor:
-    truth = torch.arange(ways, device=guesses.device).view(ways, 1, 1)
-    return guesses.unflatten(1, (ways, -1)).eq(truth).sum((1, 2)).sum(0)
+def count_correct(predictions: Tensor, ways: int) -> Tensor:
+    truth = torch.arange(ways, device=predictions.device).view(ways, 1, 1)
+    return predictions.unflatten(1, (ways, -1)).eq(truth).sum((1, 2)).sum(0)
 
 
 def batched(
     rows: Tensor, pool: Tensor, averaging: Tensor, support: Tensor, query: Tensor
 ) -> Tensor:
     """Return the correct queries [shots], with one gather and one product for all shots."""
-    guesses = nearest(averaging @ embedding(support, rows), embedding(query.flatten(1), pool))
-    return count_correct(guesses, query.shape[1])
+    predictions = nearest(averaging @ embedding(support, rows), embedding(query.flatten(1), pool))
+    return count_correct(predictions, query.shape[1])
 
 
 def best_batched(

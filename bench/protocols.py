@@ -36,9 +36,9 @@ def with_whole_pool(
     means = (averaging @ embedding(support, rows)).transpose(1, 2)  # [episodes, shots, ways, D]
     flat = means.flatten(0, 2)
     scores = torch.addmm((flat * flat).sum(1), pool, flat.T, alpha=-2)
-    guesses = least(scores.unflatten(1, means.shape[:3]), 3)
+    predictions = least(scores.unflatten(1, means.shape[:3]), 3)
     truth = labels[support[..., 0]].argsort(1).T.repeat_interleave(len(pool) // support.shape[1], 0)
-    return guesses.eq(truth.unsqueeze(2)).sum((0, 1))
+    return predictions.eq(truth.unsqueeze(2)).sum((0, 1))
 
 
 def with_confusion(
@@ -50,8 +50,8 @@ def with_confusion(
     support: Tensor,
     query: Tensor,
 ) -> Tensor:
-    guesses = nearest(averaging @ embedding(support, rows), embedding(query.flatten(1), rows))
-    guessed = labels[support[..., 0]].gather(1, guesses.flatten(1)).view_as(guesses)
+    predictions = nearest(averaging @ embedding(support, rows), embedding(query.flatten(1), rows))
+    guessed = labels[support[..., 0]].gather(1, predictions.flatten(1)).view_as(predictions)
     cells = (labels[query].flatten(1).unsqueeze(2) * classes + guessed).flatten(0, 1)
     return cells.new_zeros(classes**2, cells.shape[1]).scatter_add_(
         0, cells, torch.ones_like(cells)

@@ -1,4 +1,4 @@
-# The public names. __init__.py reads this file, and imports each name on its first use.
+# The public names. __init__.py reads this file, and imports each on its first use.
 from . import compat as compat
 from . import heads as heads
 from . import nn as nn

@@ -65,8 +65,8 @@ def launch_episodes(backend):
         classes = ClassTensors(sizes if dim % 2 else None, sizes, sizes)
         backend.sample_episodes(classes, 2**62, 0, support, query)
         table = Table(torch.zeros(9, dim, dtype=dtype), 1.0)
-        for guesses in [None, query.int()][: 1 + (dtype == torch.float32)]:
-            backend.score_episodes(table, table, support, query, shots, guesses)
+        for predictions in [None, query.int()][: 1 + (dtype == torch.float32)]:
+            backend.score_episodes(table, table, support, query, shots, predictions)
 
 
 def launch_losses(backend):

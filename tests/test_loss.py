@@ -121,8 +121,8 @@ def test_shapes_and_accuracy(device, shape):
         query,
     )
     _, accuracy = fp.prototypical_loss(support, labels, query, asked, return_accuracy=True)
-    guesses = literal_logits(support, labels, query, shape[1]).argmax(-1)
-    assert accuracy.item() == pytest.approx((guesses == asked).double().mean().item())
+    predictions = literal_logits(support, labels, query, shape[1]).argmax(-1)
+    assert accuracy.item() == pytest.approx((predictions == asked).double().mean().item())
 
 
 @pytest.mark.parametrize("distance", DISTANCES)

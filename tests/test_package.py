@@ -44,7 +44,7 @@ def test_a_wheel_built_from_the_sdist_runs_elsewhere(tmp_path, monkeypatch):
     (wheel,) = tmp_path.glob("fastproto_fewshot-*.whl")
     python("-m", "zipfile", "--extract", wheel, tmp_path / "site", cwd=tmp_path)
     program = (
-        "import numpy, fastproto, fastproto._native as native\n"
+        "import numpy, fastproto, fastproto.kernels.cpp._core as native\n"
         "print(native.__file__, fastproto.evaluate(numpy.eye(3)[:, None].repeat(2, 1)).average)"
     )
     location, accuracy = python("-c", program, cwd=tmp_path / "site").split()

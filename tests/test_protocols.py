@@ -43,7 +43,7 @@ def run(name, **options):
 def assert_agrees(result, logits_of, rows=ROWS, labels=LABELS, pool=POOL[0], rtol=1e-4):
     pool = pool if result.to_dict()["query_pool"] else rows
     for place, k in enumerate(result.shots):
-        truths, guesses, losses = [], [], []
+        truths, predictions, losses = [], [], []
         for e, (support, ways, query, truth) in enumerate(literal_episodes(result, k)):
             logits = torch.tensor(
                 logits_of(rows[support].astype(float), ways, pool[query].astype(float))
@@ -52,9 +52,9 @@ def assert_agrees(result, logits_of, rows=ROWS, labels=LABELS, pool=POOL[0], rto
             assert result.per_episode[e, place] == pytest.approx((guess == truth).mean())
             losses.append(torch.nn.functional.cross_entropy(logits, torch.tensor(truth)).item())
             truths += [*names[truth]]
-            guesses += [*names[guess]]
+            predictions += [*names[guess]]
         assert result.loss[place] == pytest.approx(np.mean(losses), rel=rtol)
-        expected = confusion_matrix(truths, guesses, labels=np.unique(labels))
+        expected = confusion_matrix(truths, predictions, labels=np.unique(labels))
         assert_array_equal(result.by_class.confusion[place], expected)
     assert_allclose(result.accuracy, result.per_episode.mean(0))
     assert_allclose(result.ci95, 1.96 * result.per_episode.std(0, ddof=1) / result.episodes**0.5)

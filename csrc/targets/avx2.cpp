@@ -1,8 +1,8 @@
-// The kernel body, built for AVX2.
+// A family's kernel body, built for AVX2.
+#include "kernels.h"
+
 #if defined(__x86_64__)
 #include <immintrin.h>
-
-#include "../kernels.h"
 
 #if defined(__clang__)
 #pragma clang attribute push(__attribute__((target("avx2,fma,f16c"))), apply_to = function)
@@ -22,7 +22,7 @@ inline __m256 repeat_quad(const float* from) {
   return _mm256_broadcast_ps(reinterpret_cast<const __m128*>(from));
 }
 
-#include "../body/body.h"
+#include "body.h"
 
 }  // namespace fastproto::avx2
 
@@ -31,4 +31,6 @@ inline __m256 repeat_quad(const float* from) {
 #endif
 
 const fastproto::Kernels fastproto::kAvx2 = avx2::kernels_named("avx2");
+#else
+const fastproto::Kernels fastproto::kAvx2{};
 #endif

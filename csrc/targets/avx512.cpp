@@ -1,8 +1,8 @@
-// The kernel body, built for AVX-512.
+// A family's kernel body, built for AVX-512.
+#include "kernels.h"
+
 #if defined(__x86_64__)
 #include <immintrin.h>
-
-#include "../kernels.h"
 
 #if defined(__clang__)
 #pragma clang attribute push(                                                    \
@@ -25,7 +25,7 @@ inline __m512 repeat_quad(const float* from) {
   return _mm512_maskz_broadcast_f32x4(0xFFFF, _mm_load_ps(from));
 }
 
-#include "../body/body.h"
+#include "body.h"
 
 }  // namespace fastproto::avx512
 
@@ -34,4 +34,6 @@ inline __m512 repeat_quad(const float* from) {
 #endif
 
 const fastproto::Kernels fastproto::kAvx512 = avx512::kernels_named("avx512");
+#else
+const fastproto::Kernels fastproto::kAvx512{};
 #endif

@@ -1,5 +1,5 @@
-// The kernel body, built for what every processor of the architecture has: NEON or SSE2.
-#include "../kernels.h"
+// A family's kernel body, built for what every processor of the architecture has: NEON or SSE2.
+#include "kernels.h"
 
 #if defined(__aarch64__)
 #include <arm_neon.h>
@@ -33,7 +33,7 @@ inline Quad load_halves(const void* from) {
 }
 #endif
 
-#include "../body/body.h"
+#include "body.h"
 
 }  // namespace fastproto::baseline
 

@@ -52,12 +52,12 @@ class Prototypes(NamedTuple):
         query = torch.arange(episodes * ways * per_way, device=device)
         query[rows:] = EMPTY
         support = torch.arange(ways, device=device).repeat(episodes).view(episodes, ways, 1)
-        guesses = torch.empty_like(query, dtype=torch.int32)
+        predictions = torch.empty_like(query, dtype=torch.int32)
         backend_for(device).score_episodes(
             self.table, queries, support, query.view(episodes, ways, -1), (1,),
-            guesses.view(episodes, ways, -1, 1),
+            predictions.view(episodes, ways, -1, 1),
         )  # fmt: skip
-        return self.classes[guesses[:rows]]
+        return self.classes[predictions[:rows]]
 
     def distances(self, rows: Tensor, unit: float = 1.0) -> Tensor:
         """Return the squared distances [n, columns], in multiples of `unit`."""

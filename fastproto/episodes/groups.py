@@ -6,14 +6,14 @@ from torch import Tensor
 
 from fastproto.episodes.population import Population
 from fastproto.episodes.source import CPU
-from fastproto.kernels.cpp import GroupTensors, sample_apart
+from fastproto.kernels.cpp.sampling import GroupTensors, sample_apart
 from fastproto.utils.checks import first_few
 
 # Tries at dividing an episode's groups. What passes the short trial is all but sure in the long.
 _TRIAL_ATTEMPTS, _ATTEMPTS = 20, 2000
 
 
-class Dealer:
+class GroupSampler:
     """Holds a population's cells: the rows of one class in one group. csrc/groups.cpp deals."""
 
     def __init__(self, population: Population) -> None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from fastproto.data.inputs import Banks
 from fastproto.data.labels import ClassIndex
 from fastproto.episodes.given import GivenEpisodes
-from fastproto.episodes.groups import Dealer
+from fastproto.episodes.groups import GroupSampler
 from fastproto.episodes.population import Population
 from fastproto.episodes.sampled import SampledEpisodes, random_key
 from fastproto.episodes.sizes import fit_sizes, shots_from
@@ -88,10 +88,10 @@ def sampled_protocol(banks: Banks, asked: Request) -> Protocol:
     population = Population.of(banks, split)
     classes, takes_all = len(population.support.classes), _means_all("queries", asked.queries)
     ways = choose_ways(population.support.classes, asked.ways)
-    dealer = _dealer_for(population, takes_all)
+    group_sampler = _group_sampler_for(population, takes_all)
     least = None if asked.min_shots is None else whole_number("min_shots", asked.min_shots)
     counts, queries, remark = fit_sizes(
-        population, dealer, asked.shots, asked.queries, least or 1, ways == classes
+        population, group_sampler, asked.shots, asked.queries, least or 1, ways == classes
     )
     count, seed = whole_number("episodes", asked.episodes), whole_number("seed", asked.seed, 0)
     if isinstance(asked.episodes, Default) and takes_all and ways == classes:
@@ -105,7 +105,7 @@ def sampled_protocol(banks: Banks, asked: Request) -> Protocol:
         random_key(int(seed)),
         takes_all,
         least,
-        dealer,
+        group_sampler,
     )
     return Protocol(source, population, counts, classes, split, int(seed), least, remark)
 
@@ -158,14 +158,14 @@ def _means_all(name: str, value: Any) -> bool:
     return isinstance(value, str)
 
 
-def _dealer_for(population: Population, takes_all: bool) -> Dealer | None:
-    dealer = Dealer(population) if population.has_groups else None
-    if dealer is None or not dealer.shared_groups:
+def _group_sampler_for(population: Population, takes_all: bool) -> GroupSampler | None:
+    group_sampler = GroupSampler(population) if population.has_groups else None
+    if group_sampler is None or not group_sampler.shared_groups:
         return None
     if takes_all:
         raise ValueError(
             "queries='all' would put every group among the queries; with groups, give a number of "
             "queries, or a query pool that shares no group with the features"
         )
-    dealer.check_two_groups_a_class()
-    return dealer
+    group_sampler.check_two_groups_a_class()
+    return group_sampler

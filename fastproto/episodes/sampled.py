@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fastproto.episodes.given import check_classes, check_distinct, check_groups_apart, classes_of
-from fastproto.episodes.groups import Dealer
+from fastproto.episodes.groups import GroupSampler
 from fastproto.episodes.population import Population
 from fastproto.episodes.source import CPU, EMPTY, EpisodeSource
 from fastproto.kernels import backend_for
@@ -29,7 +29,7 @@ class SampledEpisodes(EpisodeSource):
     key: int
     takes_all: bool = False  # whether every row that can be a query is one
     min_shots: int | None = None
-    dealer: Dealer | None = None
+    group_sampler: GroupSampler | None = None
     unused_supports: int = 0  # drawn and dropped, so that a replay at fewer shots keeps its queries
 
     @property
@@ -56,13 +56,13 @@ class SampledEpisodes(EpisodeSource):
 
     def _draw(self, first: int, last: int, device: torch.device) -> tuple[Tensor, Tensor]:
         def slots(count: int) -> Tensor:
-            where = device if self.dealer is None else CPU
+            where = device if self.group_sampler is None else CPU
             return torch.empty((last - first, self.ways, count), dtype=torch.int64, device=where)
 
         support = slots(self.supports + self.unused_supports)
         query = slots(0 if self.takes_all else self.queries)
-        if self.dealer is not None:
-            self.dealer.deal(self.key, first, support, query)
+        if self.group_sampler is not None:
+            self.group_sampler.deal(self.key, first, support, query)
             return support.to(device), query.to(device)
         sample, classes = backend_for(device).sample_episodes, self.population.support.classes
         if not self.population.has_pool:

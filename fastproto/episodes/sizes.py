@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from fastproto.data.labels import ClassIndex
-from fastproto.episodes.groups import Dealer
+from fastproto.episodes.groups import GroupSampler
 from fastproto.episodes.population import Population
 from fastproto.utils.checks import first_few, shot_counts, whole_number
 
@@ -14,7 +14,7 @@ MAX_SHOT, QUERIES = 10, 15
 
 def fit_sizes(
     population: Population,
-    dealer: Dealer | None,
+    group_sampler: GroupSampler | None,
     shots: Any,
     asked: Any,
     least_shots: int,
@@ -35,7 +35,9 @@ def fit_sizes(
     counts = () if shots is None else shots_from(least_shots, shots)
     if not counts:
         fitting = (
-            k for k in range(by_rows, 0, -1) if not dealer or dealer.allows(k, least_queries)
+            k
+            for k in range(by_rows, 0, -1)
+            if not group_sampler or group_sampler.allows(k, least_queries)
         )
         most = next(fitting, by_rows)
         counts = shot_counts(range(least_shots, max(least_shots, most) + 1))
@@ -51,7 +53,12 @@ def fit_sizes(
     room = min(QUERIES, int(pool.sizes.min()) - shared * supports)
     if is_free:
         queries = next(
-            (n for n in range(room, 0, -1) if not dealer or dealer.allows(supports, n)), 1
+            (
+                n
+                for n in range(room, 0, -1)
+                if not group_sampler or group_sampler.allows(supports, n)
+            ),
+            1,
         )
 
     remark = None

@@ -1,22 +1,19 @@
 """Running one method over a protocol's episodes."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from fastproto.data.arrays import as_table
 from fastproto.data.inputs import Banks
+from fastproto.episodes.batch import EpisodeBatch
 from fastproto.episodes.protocol import Protocol
-from fastproto.episodes.sampled import random_key
 from fastproto.episodes.source import EMPTY
-from fastproto.heads.base import Draws
-from fastproto.kernels import Workload, backend_for
-from fastproto.kernels.linalg import float64_home, without_autocast
+from fastproto.kernels import Workload
+from fastproto.kernels.linalg import float64_home
 from fastproto.methods.method import Method
-from fastproto.methods.scoring import fit_and_score
+from fastproto.methods.scorer import make_scorer
 from fastproto.results.confusion import ConfusionTally
 from fastproto.results.interval import InfluenceTally
 from fastproto.results.result import Counts, Result
@@ -26,7 +23,7 @@ from fastproto.utils.progress import report_progress
 
 
 class Extras(NamedTuple):
-    """What is wanted beyond the counts and the loss. Both take each query's guess."""
+    """What is wanted beyond the counts and the loss. Both take each query's predict."""
 
     fresh_interval: bool = False
     by_class: bool = False
@@ -38,10 +35,6 @@ class Extras(NamedTuple):
         return cls(interval == "fresh", bool(by_class))
 
 
-# From the first episode's number and the rows, to `Backend.score_episodes`' totals and guesses.
-RunScorer = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor, Any]]
-
-
 def score(
     banks: Banks, protocol: Protocol, method: Method, note: str | None, extras: Extras
 ) -> Result:
@@ -49,25 +42,30 @@ def score(
     source, shots = protocol.source, tuple(sorted(protocol.shots))
     banks = banks if method.is_fused else banks.to(float64_home(banks.support.device))
     device, order = banks.support.device, np.argsort(protocol.shots)
-    step, score_run = (_fused if method.is_fused else _fitted)(banks, protocol, method, any(extras))
+    classes, pool_classes = (side.classes.on(device) for side in protocol.population)
+    sizes = source.count, source.ways, shots, source.queries
+    work = Workload(*sizes, any(extras), classes, pool_classes, source.is_padded)
+    scorer = make_scorer(method, banks, work, protocol.seed or 0)
+    _require_room(protocol, device, scorer.working_bytes)
     correct = np.zeros((len(shots), source.count), np.int32)
     # Summing only at the end keeps the loss independent of `step`, and so of the thread count.
     loss = np.zeros(correct.shape)
     decisions = np.zeros(source.count, np.int64) if source.is_padded else None
     influence = InfluenceTally(protocol, device) if extras.fresh_interval else None
     confusion = ConfusionTally(protocol, device) if extras.by_class else None
-    for first, last in my_runs(source.count, step):
+    for first, last in my_runs(source.count, scorer.step):
         report_progress(f"scoring {method.name}", first, source.count)
         support, query = source.fetch(first, last, device)
-        *sums, guesses = score_run(first, support, query)
+        batch = EpisodeBatch(torch.arange(first, last, device=device), support, query)
+        *sums, predictions, _ = scorer.score(batch)
         correct[order, first:last], loss[order, first:last] = (x.cpu().numpy() for x in sums)
         if decisions is not None:
             decisions[first:last] = (query != EMPTY).sum((1, 2)).cpu().numpy()
-        if influence is not None:
-            influence.add(first, guesses)
-        if confusion is not None:
-            confusion.add(support, query, guesses)
-        del support, query, guesses  # so that the next run takes their memory
+        if influence is not None and predictions is not None:
+            influence.add(first, predictions)
+        if confusion is not None and predictions is not None:
+            confusion.add(support, query, predictions)
+        del batch, support, query, predictions  # so that the next run takes their memory
     sum_over_ranks(*(torch.from_numpy(x) for x in (correct, loss, decisions) if x is not None))
     out_of = source.ways * source.queries if decisions is None else decisions
     mean_loss = loss.mean(1) / out_of if decisions is None else (loss / decisions).mean(1)
@@ -77,51 +75,8 @@ def score(
         raise ValueError(f"the method {method.name} overflowed on these features; rescale them")
     counts = Counts(correct, out_of, influence.finish() if influence else None)
     by_class = confusion.finish() if confusion else None
-    backend = f"{backend_for(device).name} on {device}"
+    backend = f"{scorer.backend} on {device}"
     return Result(protocol, counts, mean_loss, by_class, backend, method.name, note)
-
-
-def _fused(banks: Banks, protocol: Protocol, method: Method, guess: bool) -> tuple[int, RunScorer]:
-    """Return how many episodes to take at a time, and how to score them."""
-    source, shots, device = protocol.source, tuple(sorted(protocol.shots)), banks.support.device
-    at_once = min(torch.get_num_threads(), source.count) * source.ways
-    each = (len(shots) + 3) * (banks.support.dim + 128) + 8 * source.queries * (
-        1 + guess * len(shots)
-    )
-    _require_room(protocol, device, 4 * at_once * each)
-    classes, pool_classes = (side.classes.on(device) for side in protocol.population)
-    work = Workload(source.count, source.ways, shots, source.queries, guess, classes, pool_classes)
-    plan = backend_for(device).plan(work, banks.support.dim)
-
-    def score_run(first: int, support: Tensor, query: Tensor) -> tuple[Tensor, Tensor, Any]:
-        guesses = query.new_empty((*query.shape, len(shots)), dtype=torch.int32) if guess else None
-        tables = banks.support.table, banks.query.table
-        return *plan.score(*tables, support, query, shots, guesses), guesses
-
-    return plan.step, score_run
-
-
-def _fitted(banks: Banks, protocol: Protocol, method: Method, guess: bool) -> tuple[int, RunScorer]:
-    source, dim, device = protocol.source, banks.support.dim, banks.support.device
-    ways, supports = source.ways, source.ways * source.supports
-    each = 8 * (
-        6 * supports * (min(supports, dim) + ways) + 3 * ways * (dim + ways * source.queries)
-    )
-    step = max(1, min(source.count, (2**26 if device.type == "cpu" else 2**30) // each))
-    _require_room(protocol, device, step * each + 24 * supports * dim)
-
-    def score_run(first: int, support: Tensor, query: Tensor) -> tuple[Tensor, Tensor, Any]:
-        numbers = torch.arange(first, first + len(query), device=device)
-        options = source.is_padded, method, Draws(random_key(protocol.seed or 0, 0, 0), numbers)
-        with without_autocast(device):
-            by_shot = [
-                fit_and_score(banks, support[..., :k], query, *options)
-                for k in sorted(protocol.shots)
-            ]
-        correct, loss, guesses = zip(*by_shot, strict=True)
-        return torch.stack(correct), torch.stack(loss), torch.stack(guesses, 3) if guess else None
-
-    return step, score_run
 
 
 def _require_room(protocol: Protocol, device: torch.device, working: int) -> None:

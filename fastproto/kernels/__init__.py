@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 import torch
 
-from fastproto.kernels.operands import Centres, ClassTensors, Gathered, Plan, Table, Workload
+from fastproto.kernels.operands import Centres, ClassTensors, Gathered, Plan, Step, Table, Workload
 from fastproto.kernels.reference import Backend
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "ClassTensors",
     "Gathered",
     "Plan",
+    "Step",
     "Table",
     "Workload",
     "backend_for",

@@ -1,7 +1,7 @@
 """What the back ends' ops take and return. batch.py has those of the loss."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -58,15 +58,23 @@ class Workload(NamedTuple):
     ways: int
     shots: tuple[int, ...]  # ascending
     queries: int
-    guess: bool
+    predict: bool
     classes: ClassTensors
     pool_classes: ClassTensors
+    is_padded: bool = False  # whether a slot may be empty
 
     @property
     def bytes_each(self) -> int:
-        """Of one episode's row numbers and guesses."""
+        """Of one episode's row numbers and predictions."""
         slots = self.shots[-1] + self.queries
-        return self.ways * (8 * slots + 4 * self.guess * self.queries * len(self.shots))
+        return self.ways * (8 * slots + 4 * self.predict * self.queries * len(self.shots))
+
+
+class Step(NamedTuple):
+    """A built-in per-episode transform or head: its name, and its constructor's arguments."""
+
+    kind: str
+    arguments: dict[str, Any]
 
 
 class Plan(NamedTuple):

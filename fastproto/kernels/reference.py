@@ -15,6 +15,7 @@ from fastproto.kernels.operands import (
     Gathered,
     Gradients,
     Plan,
+    Step,
     Table,
     Workload,
 )
@@ -36,6 +37,13 @@ class Backend:
         _, ways, shots, queries, *_ = work
         each = ways * ((shots[-1] + queries) * dim + ways * queries)
         return Plan(self.score_episodes, max(1, 2**24 // each))
+
+    def plan_method(self, steps: tuple[Step, ...], work: Workload, dim: int) -> Plan | None:
+        """Return one kernel for per-episode transforms and a head, or None if there is none.
+
+        Its `score` is called as `score_episodes` is. The steps' torch code is its specification.
+        """
+        return None
 
     def sample_episodes(
         self,
@@ -105,6 +113,20 @@ class Backend:
             return supports.map(lambda rows: rows @ rows.mT)
         return supports.map(lambda rows, given: rows @ given.mT, directions)
 
+    def episode_products(
+        self, table: Tensor, pool: Tensor, support: Tensor, query: Tensor, centred: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Return float64 products [E, S, S + Q] of the supports with the supports and then the
+        queries, and the queries' squared lengths [E, Q].
+
+        `support` [E, S] indexes `table`, and `query` [E, Q] `pool`; both are contiguous int64 with
+        no empty slot, and Q may be 0. With `centred`, rows are less the episode's first support.
+        """
+        rows = torch.cat([table[support].double(), pool[query].double()], 1)
+        rows = rows - rows[:, :1] if centred else rows
+        count = support.shape[1]
+        return rows[:, :count] @ rows.mT, rows[:, count:].square().sum(2)
+
     def mix_supports(self, supports: Gathered, mixes: Tensor) -> Tensor:
         """Return `mixes` [episodes, c, rows] times the supports."""
         return supports.map(lambda rows, mix: mix @ rows, mixes)
@@ -121,13 +143,13 @@ class Backend:
         support: Tensor,
         query: Tensor,
         shots: tuple[int, ...],
-        guesses: Tensor | None = None,
+        predictions: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Return the correct queries and the summed loss, each [shots, episodes].
 
         `support` numbers rows of `table`, and `query` rows of `pool`, which has the same type and
         width. Both are contiguous int64, with -1 in an empty slot, which a way's first support is
-        not. `shots` ascends to the last size of `support`. `guesses`, int32 [episodes, ways,
+        not. `shots` ascends to the last size of `support`. `predictions`, int32 [episodes, ways,
         queries, shots], receives each query's nearest way, and holds anything for an empty slot.
         """
         dtype = torch.float32 if query.device.type == "mps" else torch.float64
@@ -147,8 +169,8 @@ class Backend:
             correct.append(((nearest == labels) & present).sum(1))
             own = logits.log_softmax(2).gather(2, labels.expand(len(logits), -1)[..., None])
             loss.append(-own[..., 0].where(present, 0).sum(1))
-            if guesses is not None:
-                guesses[..., place] = nearest.view(query.shape)
+            if predictions is not None:
+                predictions[..., place] = nearest.view(query.shape)
         return torch.stack(correct), torch.stack(loss)
 
 

@@ -20,7 +20,7 @@ class Scores(NamedTuple):
 
     correct: Tensor  # [episodes]
     loss: Tensor  # [episodes], summed over the queries
-    guesses: Tensor  # [episodes, ways, queries]
+    predictions: Tensor  # [episodes, ways, queries]
 
 
 class _Squeezed(NamedTuple):
@@ -89,10 +89,12 @@ def _score_alike(
         table, pool = (
             Table(x.table, backend.peak_magnitude(x.table)) for x in (given.rows, tested)
         )
-        guesses = torch.empty((*query.shape, 1), dtype=torch.int32, device=query.device)
+        predictions = torch.empty((*query.shape, 1), dtype=torch.int32, device=query.device)
         numbers = held.spread(given.rows.numbers), asked.spread(tested.numbers)
-        correct, loss = backend.score_episodes(table, pool, *numbers, (support.shape[2],), guesses)
-        return Scores(correct[0], loss[0], guesses[..., 0])
+        correct, loss = backend.score_episodes(
+            table, pool, *numbers, (support.shape[2],), predictions
+        )
+        return Scores(correct[0], loss[0], predictions[..., 0])
     logits, labels = method.head.logits(given, tested, draws).mT.contiguous(), asked.labels
     losses, nearest = cross_entropy(logits, labels, reduction="none"), logits.max(1).indices
     correct = ((nearest == labels) & asked.is_held).sum(1)

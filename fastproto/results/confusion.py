@@ -99,25 +99,27 @@ class ConfusionTally:
         require_memory(16 * int(np.prod(shape)), what, "ask for fewer shots")
         self._counts = torch.zeros(shape, dtype=torch.int64, device=device)
 
-    def add(self, support: Tensor, query: Tensor, guesses: Tensor) -> None:
-        step = max(1, (2**18 if query.is_cpu else 2**24) // guesses[0].numel())
-        for parts in zip(*(x.split(step) for x in (support, query, guesses)), strict=True):
+    def add(self, support: Tensor, query: Tensor, predictions: Tensor) -> None:
+        step = max(1, (2**18 if query.is_cpu else 2**24) // predictions[0].numel())
+        for parts in zip(*(x.split(step) for x in (support, query, predictions)), strict=True):
             self._add(*parts)
 
-    def _add(self, support: Tensor, query: Tensor, guesses: Tensor) -> None:
-        episodes, ways, _, shots = guesses.shape
+    def _add(self, support: Tensor, query: Tensor, predictions: Tensor) -> None:
+        episodes, ways, _, shots = predictions.shape
         classes, counts = self._of_rows[support[..., 0]], self._counts
-        is_asked = (query != EMPTY).long()[..., None].expand_as(guesses)
-        guesses = guesses.clamp(0, ways - 1).long()  # an empty slot holds anything, and adds 0
-        # Whichever is smaller is added to the total: each episode's own matrix, or its guesses.
+        is_asked = (query != EMPTY).long()[..., None].expand_as(predictions)
+        predictions = predictions.clamp(
+            0, ways - 1
+        ).long()  # an empty slot holds anything, and adds 0
+        # Whichever is smaller is added to the total: each episode's own matrix, or its predictions.
         if ways < query.shape[2]:
-            values = guesses.new_zeros(episodes, ways, ways, shots).scatter_add_(
-                2, guesses, is_asked
+            values = predictions.new_zeros(episodes, ways, ways, shots).scatter_add_(
+                2, predictions, is_asked
             )
             cells = classes[:, :, None] * len(counts) + classes[:, None]
             counts.view(-1, shots).index_add_(0, cells.flatten(), values.view(-1, shots))
         else:
-            cells = classes.gather(1, guesses.flatten(1)).view_as(guesses)
+            cells = classes.gather(1, predictions.flatten(1)).view_as(predictions)
             cells += classes[:, :, None, None] * len(counts)
             counts.view(-1, shots).scatter_add_(0, cells.view(-1, shots), is_asked.flatten(0, 2))
 

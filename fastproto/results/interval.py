@@ -117,10 +117,12 @@ class InfluenceTally:
         count = min(source.count, max(2, _MOST_DECISIONS // int(np.prod(shape))))
         self._hits = torch.zeros((count, *shape), dtype=torch.uint8, device=device)
 
-    def add(self, first: int, guesses: Tensor) -> None:
-        kept = self._hits[first : first + len(guesses)].view(torch.bool)
-        ways = torch.arange(kept.shape[1], dtype=guesses.dtype, device=kept.device)[:, None, None]
-        torch.eq(guesses[: len(kept)], ways, out=kept)
+    def add(self, first: int, predictions: Tensor) -> None:
+        kept = self._hits[first : first + len(predictions)].view(torch.bool)
+        ways = torch.arange(kept.shape[1], dtype=predictions.dtype, device=kept.device)[
+            :, None, None
+        ]
+        torch.eq(predictions[: len(kept)], ways, out=kept)
 
     def finish(self) -> Influence:
         sum_over_ranks(self._hits)

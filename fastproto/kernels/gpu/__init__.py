@@ -41,10 +41,10 @@ class TritonBackend(LossKernels):
         support: Tensor,
         query: Tensor,
         shots: tuple[int, ...],
-        guesses: Tensor | None = None,
+        predictions: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         with torch.cuda.device_of(query):
-            return score.score_episodes(table, pool, support, query, shots, guesses)
+            return score.score_episodes(table, pool, support, query, shots, predictions)
 
     def forward(self, batch: Batch, saved: Tensor, output: Tensor, accuracy: Tensor | None) -> None:
         with torch.cuda.device_of(saved):

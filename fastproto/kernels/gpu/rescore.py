@@ -30,7 +30,7 @@ def rescore(
     do_not_specialize=["cells", "episodes", "ways", "shots", "supports", "queries", "tile_rows"]
 )
 def _rescore(
-    table, stride, pool, pool_stride, dim, support, query, correct, loss, doubts, guesses,
+    table, stride, pool, pool_stride, dim, support, query, correct, loss, doubts, predictions,
     shot_list, cells, episodes, ways, shots, supports, queries, tile_rows,
     CELLS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
@@ -52,8 +52,8 @@ def _rescore(
                     table, stride, dim, rows, present, label,
                     support + episode * ways * supports, ways, supports, k, DEPTH,
                 )  # fmt: skip
-                if guesses is not None:
-                    tl.store(guesses + slot * shots + shot, guess, present)
+                if predictions is not None:
+                    tl.store(predictions + slot * shots + shot, guess, present)
                 right += tl.sum((present & (guess == label)).to(tl.int32))
                 total += tl.sum(tl.where(present, losses, 0.0))
         tl.debug_barrier()  # every thread has read the cell before one of them writes it

@@ -39,7 +39,7 @@ def score_episodes(
     support: Tensor,
     query: Tensor,
     shots: tuple[int, ...],
-    guesses: Tensor | None,
+    predictions: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     episodes, ways, queries = query.shape
     rows, dim = table.rows, table.rows.shape[1]
@@ -51,7 +51,7 @@ def score_episodes(
     # Differences of two rows stay below 2^14.
     exponent = 13 - math.frexp(max(table.peak, pool.peak))[1]
     arrays = (rows, rows.stride(0), pool.rows, pool.rows.stride(0), dim, support, query)
-    outputs = (correct, loss, doubts, guesses)
+    outputs = (correct, loss, doubts, predictions)
     sizes = (exponent, episodes, ways, len(shots), shots[-1], queries)
     depth = 16 if rows.dtype == torch.float64 else 32  # the same bytes of shared memory
     tiling = {"ROWS": tile_rows, "DEPTH": depth, "num_warps": tile_rows // 16, "num_stages": 3}
@@ -107,7 +107,7 @@ def _score_supports(
     table, stride, pool, pool_stride, dim,
     support, query,  # [episodes, ways, supports] and [episodes, ways, queries]
     correct, loss, doubts,  # [shots, episodes, tiles]
-    guesses,  # [episodes, ways, queries, shots], or None
+    predictions,  # [episodes, ways, queries, shots], or None
     shot_list,  # [shots]
     exponent, episodes, ways, shots, supports, queries,
     ROWS: tl.constexpr, WAYS: tl.constexpr, SHOTS: tl.constexpr, DEPTH: tl.constexpr,
@@ -142,10 +142,10 @@ def _score_supports(
         sizes = tl.sum(member * _sum_members(gram, member), 0, keep_dims=True)
         scores = (sizes * weight - 2.0 * _sum_members(products, member)) * weight
         state = start_softmax(ROWS, SHOTS)
-        state = add_classes(state, scores, label, 0, ways, unit, guesses is not None)
+        state = add_classes(state, scores, label, 0, ways, unit, predictions is not None)
         shot = first_shot + tl.arange(0, SHOTS)
         totals = correct, loss, doubts
-        store_totals(state, length, present, label, unit, totals, guesses, place, shot, shots)
+        store_totals(state, length, present, label, unit, totals, predictions, place, shot, shots)
 
 
 @triton.jit
@@ -158,7 +158,7 @@ def _sum_members(values, member):
 
 @triton.jit(do_not_specialize=["first", *_SIZES])
 def _score_prototypes(
-    table, stride, pool, pool_stride, dim, support, query, correct, loss, doubts, guesses,
+    table, stride, pool, pool_stride, dim, support, query, correct, loss, doubts, predictions,
     prototypes, first,  # [episodes from `first` on, ways, shots, dim]
     exponent, episodes, ways, shots, supports, queries,
     ROWS: tl.constexpr, WAYS: tl.constexpr, SHOTS: tl.constexpr, DEPTH: tl.constexpr,
@@ -190,9 +190,9 @@ def _score_prototypes(
             squares += partial_squares(centred)
             sizes += partial_squares(means)
         scores = tl.sum(sizes, 1)[None, :] - 2.0 * products
-        state = add_classes(state, scores, label, first_way, ways, unit, guesses is not None)
+        state = add_classes(state, scores, label, first_way, ways, unit, predictions is not None)
         length = tl.sum(squares, 1)
 
     shot = tl.program_id(1) * SHOTS + tl.arange(0, SHOTS)
     totals = correct, loss, doubts
-    store_totals(state, length, present, label, unit, totals, guesses, place, shot, shots)
+    store_totals(state, length, present, label, unit, totals, predictions, place, shot, shots)

@@ -10,7 +10,7 @@ from fastproto.kernels.gpu.rescore import GROUP
 def start_softmax(ROWS: tl.constexpr, SHOTS: tl.constexpr):
     """Return the own score, the nearest other class's, and the others' mass relative to that.
 
-    Then, for the guesses, which class that nearest other one is, and the next one's score.
+    Then, for the predictions, which class that nearest other one is, and the next one's score.
     """
     zeros = tl.zeros((ROWS, SHOTS), tl.float32)
     return zeros, zeros + 1e30, zeros, zeros.to(tl.int32), zeros + 1e30
@@ -39,7 +39,7 @@ def add_classes(state, scores, label, first_way, ways, unit, GUESS: tl.constexpr
 
 
 @triton.jit
-def store_totals(state, length, present, label, unit, outputs, guesses, place, shot, shots):
+def store_totals(state, length, present, label, unit, outputs, predictions, place, shot, shots):
     """Write a tile's totals for `shot` [SHOTS], less the doubtful groups. `length` is |q|^2."""
     own, rival, mass, rival_way, runner = state
     correct, loss, doubts = outputs
@@ -49,11 +49,11 @@ def store_totals(state, length, present, label, unit, outputs, guesses, place, s
     odds = (own - rival) * unit + tl.log(mass)
     losses = tl.maximum(odds, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(odds)))
     doubtful = _in_doubt(own, rival, length[:, None], unit) | ~(tl.abs(odds) < 1e35)
-    if guesses is not None:
+    if predictions is not None:
         doubtful |= (rival < own) & ~(runner - rival > _error(runner, length[:, None]))
         guess = tl.where(own < rival, label[:, None], rival_way)
         there = present[:, None] & wanted[None, :]
-        tl.store(guesses + slot[:, None] * shots + shot[None, :], guess, there)
+        tl.store(predictions + slot[:, None] * shots + shot[None, :], guess, there)
     flags = (doubtful & present[:, None]).to(tl.int32)
     groups = tl.max(tl.reshape(flags, (ROWS // GROUP, GROUP, own.shape[1])), 1)
     bits = tl.sum(groups << tl.arange(0, ROWS // GROUP)[:, None], 0)

@@ -1,39 +1,10 @@
-// The Python face of the CPU kernels. Arrays arrive as addresses: fastproto/kernels/cpp.py checks
-// their layout and keeps them alive, so that this module needs neither libtorch nor NumPy.
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
-
-#include <chrono>
-
+// The Python face of the prototype, loss and statistics kernels.
+#include "../common/binding.h"
 #include "kernels.h"
-#include "sampler.h"
 
-namespace py = pybind11;
 using namespace fastproto;
 
 namespace {
-
-using Address = uintptr_t;
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
-
-template <class T>
-T* at(Address address) {
-  return reinterpret_cast<T*>(address);
-}
-
-// Fastest first.
-std::vector<Kernels> instruction_sets() {
-  std::vector<Kernels> found;
-#if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
-    found.push_back(kAvx512);
-  }
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(kAvx2);
-#endif
-  found.push_back(kBaseline);
-  return found;
-}
 
 Table make_table(Address data, int dtype, int64_t rows, int64_t dim, int64_t stride) {
   return {at<void>(data), Dtype(dtype), rows, dim, stride};
@@ -43,27 +14,9 @@ Classes make_classes(Address members, Address starts, Address sizes, int64_t cou
   return {at<int64_t>(members), at<int64_t>(starts), at<int64_t>(sizes), count};
 }
 
-SampleJob make_sample_job(const Classes& classes, uint64_t key, int64_t first, int64_t episodes,
-                          int64_t ways, int64_t shots, int64_t queries, Address support,
-                          Address query) {
-  return {classes,           key, first, episodes, ways, shots, queries, at<int64_t>(support),
-          at<int64_t>(query)};
-}
-
-Groups make_groups(const Classes& pool, Address of_supports, Address of_queries,
-                   Address first_cells, Address cells, Address by_cell, int64_t count) {
-  return {pool,
-          at<int64_t>(of_supports),
-          at<int64_t>(of_queries),
-          at<int64_t>(first_cells),
-          at<Cell>(cells),
-          at<int64_t>(by_cell),
-          count};
-}
-
 ScoreJob make_score_job(const Table& table, const Table& pool, Address support, Address query,
                         int64_t episodes, int64_t ways, int64_t queries, std::vector<int64_t> shots,
-                        Address correct, Address loss, Address guesses) {
+                        Address correct, Address loss, Address predictions) {
   return {table,
           pool,
           at<int64_t>(support),
@@ -74,22 +27,12 @@ ScoreJob make_score_job(const Table& table, const Table& pool, Address support, 
           std::move(shots),
           at<int32_t>(correct),
           at<double>(loss),
-          at<int32_t>(guesses)};
+          at<int32_t>(predictions)};
 }
 
 template <auto kKernel, class Job>
 void run(const Kernels& kernels, const Job& job, int threads) {
   (kernels.*kKernel)(job, threads);
-}
-
-// Lets Ctrl-C through. Taking the GIL may mean a wait, so most calls return at once.
-void raise_pending_signal() {
-  using Clock = std::chrono::steady_clock;
-  thread_local Clock::time_point last;
-  if (Clock::now() - last < std::chrono::milliseconds(100)) return;
-  py::gil_scoped_acquire hold;
-  last = Clock::now();
-  if (PyErr_CheckSignals()) throw py::error_already_set();
 }
 
 void score_by_table(const Kernels& kernels, const ScoreJob& job, const Classes& classes,
@@ -98,7 +41,7 @@ void score_by_table(const Kernels& kernels, const ScoreJob& job, const Classes& 
                          threads);
 }
 
-// A batch as fastproto/kernels/cpp.py flattens it: one tuple converts faster than many arguments.
+// A batch as fastproto/kernels/cpp/ flattens it: one tuple converts faster than many arguments.
 using FlatBatch = std::array<int64_t, 24>;
 
 Batch unflatten(const FlatBatch& flat, double temperature) {
@@ -177,14 +120,12 @@ void train_heads(const Kernels& kernels, Address features, Address weights, Addr
 
 }  // namespace
 
-PYBIND11_MODULE(_native, module) {
+PYBIND11_MODULE(_core, module) {
   py::class_<Table>(module, "Table").def(py::init(&make_table));
   py::class_<Classes>(module, "Classes").def(py::init(&make_classes));
-  py::class_<SampleJob>(module, "SampleJob").def(py::init(&make_sample_job));
   py::class_<ScoreJob>(module, "ScoreJob").def(py::init(&make_score_job));
   py::class_<SpanJob>(module, "SpanJob").def(py::init(&make_span_job));
-  py::class_<Groups>(module, "Groups").def(py::init(&make_groups));
-  py::class_<Kernels>(module, "Kernels")
+  py::class_<Kernels>(module, "Kernels", py::module_local())
       .def_readonly("name", &Kernels::name)
       .def("score_episodes", run<&Kernels::score_episodes, ScoreJob>, WithoutGil())
       .def("multiply_supports", run<&Kernels::multiply_supports, SpanJob>, WithoutGil())
@@ -198,8 +139,6 @@ PYBIND11_MODULE(_native, module) {
       .def("project", project, WithoutGil())
       .def("train_heads", train_heads, WithoutGil())
       .def("peak_magnitude", peak, WithoutGil());
-  module.def("instruction_sets", instruction_sets);
+  module.def("instruction_sets", [] { return supported(kAvx512, kAvx2, kBaseline); });
   module.def("renumber", renumber_labels);
-  module.def("sample_episodes", sample_episodes, WithoutGil());
-  module.def("sample_apart", sample_apart, WithoutGil());
 }

@@ -8,8 +8,8 @@ class Rescorer {
 
   void defer(int64_t shot, int64_t slot) { doubtful_[shot].push_back(slot); }
 
-  void start(const int64_t* support, const int64_t* query, int32_t* guesses) {
-    support_ = support, query_ = query, guesses_ = guesses, summed_ = 0;
+  void start(const int64_t* support, const int64_t* query, int32_t* predictions) {
+    support_ = support, query_ = query, predictions_ = predictions, summed_ = 0;
   }
 
   bool has_doubts(int64_t shot) const { return !doubtful_[shot].empty(); }
@@ -24,7 +24,8 @@ class Rescorer {
       double mass = 0;
       for (const double distance : distances_) mass += std::exp(*nearest - distance);
       correct += nearest - distances_.begin() == label;
-      if (guesses_) guesses_[slot * job_.shots.size() + shot] = nearest - distances_.begin();
+      if (predictions_)
+        predictions_[slot * job_.shots.size() + shot] = nearest - distances_.begin();
       loss += distances_[label] - *nearest + std::log(mass);
     }
     doubtful_[shot].clear();
@@ -64,7 +65,7 @@ class Rescorer {
   const int64_t width_;
   std::vector<std::vector<int64_t>> doubtful_;  // for each shot, slots among the episode's queries
   const int64_t *support_ = nullptr, *query_ = nullptr;
-  int32_t* guesses_ = nullptr;
+  int32_t* predictions_ = nullptr;
   int64_t summed_ = 0;  // slots a class in sums_
   std::vector<double> sums_, counts_, wide_, distances_;
 };

@@ -1,7 +1,7 @@
 #include "sampler.h"
 
 #include "deck.h"
-#include "threads.h"
+#include "../common/threads.h"
 
 namespace fastproto {
 

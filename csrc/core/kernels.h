@@ -1,22 +1,8 @@
 // What each instruction set provides, and the jobs that its kernels take.
 #pragma once
 
-// Every library header that the body needs comes in here, ahead of a target's pragma. Included
-// after it, their inline functions would be built for that target and then shared with the others.
-#include <algorithm>
-#include <array>
-#include <cmath>
-#include <cstring>
-#include <limits>
-#include <numeric>
-#include <type_traits>
-#include <utility>
-#include <vector>
-
+#include "../common/library.h"
 #include "batch.h"
-#include "sampler.h"
-#include "table.h"
-#include "threads.h"
 
 namespace fastproto {
 
@@ -29,7 +15,7 @@ struct ScoreJob {
   std::vector<int64_t> shots;  // ascending
   int32_t* correct;            // added to, [shots, episodes]
   double* loss;                // likewise, summed over the queries
-  int32_t* guesses;            // out [episodes, ways, queries, shots], or null
+  int32_t* predictions;        // out [episodes, ways, queries, shots], or null
 };
 
 // What scoring from a table of products needs besides.

@@ -1,38 +1,10 @@
-# csrc/bindings.cpp. Arrays are passed as addresses.
+# csrc/core/bindings.cpp. Arrays are passed as addresses.
 
 class Table:
     def __init__(self, data: int, dtype: int, rows: int, dim: int, stride: int, /) -> None: ...
 
 class Classes:
     def __init__(self, members: int, starts: int, sizes: int, count: int, /) -> None: ...
-
-class SampleJob:
-    def __init__(
-        self,
-        classes: Classes,
-        key: int,
-        first: int,
-        episodes: int,
-        ways: int,
-        shots: int,
-        queries: int,
-        support: int,
-        query: int,
-        /,
-    ) -> None: ...
-
-class Groups:
-    def __init__(
-        self,
-        pool: Classes,
-        of_supports: int,
-        of_queries: int,
-        first_cells: int,
-        cells: int,
-        by_cell: int,
-        count: int,
-        /,
-    ) -> None: ...
 
 class ScoreJob:
     def __init__(
@@ -47,7 +19,7 @@ class ScoreJob:
         shots: tuple[int, ...],
         correct: int,
         loss: int,
-        guesses: int,
+        predictions: int,
         /,
     ) -> None: ...
 
@@ -126,5 +98,3 @@ class Kernels:
 
 def instruction_sets() -> list[Kernels]: ...
 def renumber(episodes: int, labels: int, supports: int, asked: int, queries: int, /) -> int: ...
-def sample_episodes(job: SampleJob, stream: int, threads: int, /) -> None: ...
-def sample_apart(job: SampleJob, groups: Groups, attempts: int, threads: int, /) -> int: ...

@@ -1,6 +1,7 @@
-// A matrix of features as the kernels see it, and the element types that it can hold.
+// A matrix of features as the kernels see it, its classes, and the element types that it can hold.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 namespace fastproto {
@@ -25,6 +26,18 @@ struct Table {
   const T* row(int64_t index) const {
     return static_cast<const T*>(data) + index * stride;
   }
+};
+
+struct Classes {
+  const int64_t* members;  // row numbers, class after class; null stands for 0, 1, 2, ...
+  const int64_t* starts;   // [count] where each class begins in `members`
+  const int64_t* sizes;    // [count]
+  int64_t count;
+
+  int64_t row(int64_t number, int64_t place) const {
+    return members ? members[starts[number] + place] : starts[number] + place;
+  }
+  int64_t largest_deck() const { return std::max(count, *std::max_element(sizes, sizes + count)); }
 };
 
 // Calls visit(T{}) with the C++ type of `dtype`.

@@ -1,9 +1,9 @@
 // The one kernel body. Each file in targets/ includes it inside a namespace of its own, after
 // defining kLanes (floats in a vector), kRegisters, load_halves and repeat_quad.
 
-#include "simd.h"
-#include "rows.h"
-#include "product.h"
+#include "../common/simd.h"
+#include "../common/rows.h"
+#include "../common/product.h"
 #include "combine.h"
 #include "scans.h"
 #include "scatter.h"

@@ -44,16 +44,16 @@ class Judge {
   void start(int64_t episode, const float* lengths, float size) {
     episode_ = episode, lengths_ = lengths, size_ = size;
     const int64_t slots = job_.ways * job_.queries;
-    guesses_ = job_.guesses ? job_.guesses + episode * slots * shots_ : nullptr;
+    predictions_ = job_.predictions ? job_.predictions + episode * slots * shots_ : nullptr;
     std::fill_n(&tallies_[0], shots_, Tally{Floats{}, Floats{}, splat(1)});
     factors_ = 0;
     rescorer_.start(job_.support + episode * job_.ways * job_.shots.back(),
-                    job_.query + episode * slots, guesses_);
+                    job_.query + episode * slots, predictions_);
   }
 
   void add(const Panel& panel) {
     find_margins(panel);
-    if (guesses_) write_guesses(panel);
+    if (predictions_) write_predictions(panel);
     tally(panel);
     if (++factors_ == most_factors_) take_logs();
   }
@@ -108,7 +108,7 @@ class Judge {
     }
   }
 
-  FASTPROTO_OUTLINE void write_guesses(const Panel& panel) {
+  FASTPROTO_OUTLINE void write_predictions(const Panel& panel) {
     const int64_t shots = shots_;
     const int32_t ways = job_.ways;
     const Floats* scores = panel.products;
@@ -117,7 +117,7 @@ class Judge {
       Ints nearest = {};
       for (int32_t way = 1; way < ways; ++way) nearest = scores[way - 1] == best ? way : nearest;
       for (int64_t lane = 0; lane < panel.count; ++lane) {
-        guesses_[panel.slots[lane] * shots + shot] = nearest[lane];
+        predictions_[panel.slots[lane] * shots + shot] = nearest[lane];
       }
     }
   }
@@ -127,13 +127,13 @@ class Judge {
     const Ints present = lane_numbers() < int32_t(panel.count);
     const Floats distance = abs(panel.to_first + max(margins_[0].own, margins_[0].rival));
     const Floats lengths = panel.lengths + size_;
-    const bool guess = guesses_;
+    const bool predict = predictions_;
     Ints any_doubt = {};
     for (int64_t shot = 0, shots = shots_, ways = job_.ways; shot < shots; ++shot) {
       const auto [own, rival, second, mass, _] = margins_[shot];
       const Floats size = lengths + lengths_[shot * ways], best = min(own, rival);
       Ints doubtful = in_doubt(own, rival, size, distance) | ~(own - best + mass < 1e36f);
-      if (guess) doubtful |= ~(second - best > rounding_error(second, size));
+      if (predict) doubtful |= ~(second - best > rounding_error(second, size));
       any_doubt |= margins_[shot].doubtful = doubtful & present;
       const Ints trusted = present & ~doubtful;
       Tally& totals = tallies_[shot];
@@ -166,5 +166,5 @@ class Judge {
   int64_t episode_ = 0, factors_ = 0;
   const float* lengths_ = nullptr;
   float size_ = 0;
-  int32_t* guesses_ = nullptr;
+  int32_t* predictions_ = nullptr;
 };

@@ -1,22 +1,11 @@
 // Counter-based episode sampling. fastproto/kernels/reference.py is the specification.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 
+#include "../common/table.h"
+
 namespace fastproto {
-
-struct Classes {
-  const int64_t* members;  // row numbers, class after class; null stands for 0, 1, 2, ...
-  const int64_t* starts;   // [count] where each class begins in `members`
-  const int64_t* sizes;    // [count]
-  int64_t count;
-
-  int64_t row(int64_t number, int64_t place) const {
-    return members ? members[starts[number] + place] : starts[number] + place;
-  }
-  int64_t largest_deck() const { return std::max(count, *std::max_element(sizes, sizes + count)); }
-};
 
 struct SampleJob {
   Classes classes;

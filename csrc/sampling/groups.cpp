@@ -5,14 +5,14 @@
 // groups and supports from all the others, so the supports are as varied as the data allows.
 #include "deck.h"
 #include "sampler.h"
-#include "threads.h"
+#include "../common/threads.h"
 
 namespace fastproto {
 namespace {
 
-class Dealer {
+class GroupSampler {
  public:
-  Dealer(const SampleJob& job, const Groups& groups, int64_t largest)
+  GroupSampler(const SampleJob& job, const Groups& groups, int64_t largest)
       : job_(job),
         groups_(groups),
         deck_(largest),
@@ -148,10 +148,10 @@ int64_t sample_apart(const SampleJob& job, const Groups& groups, int64_t attempt
   const int64_t largest = std::max(job.classes.largest_deck(), groups.pool.largest_deck());
   std::atomic<int64_t> failed{-1};
   share_work(job.episodes, threads, [&](WorkQueue& queue) {
-    Dealer dealer(job, groups, largest);
+    GroupSampler group_sampler(job, groups, largest);
     for (int64_t episode, end; queue.take(episode, end);) {
       for (; episode < end && failed < 0; ++episode) {
-        if (const int64_t stuck = dealer.deal(episode, attempts); stuck >= 0) failed = stuck;
+        if (const int64_t stuck = group_sampler.deal(episode, attempts); stuck >= 0) failed = stuck;
       }
     }
   });

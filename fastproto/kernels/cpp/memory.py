@@ -1,0 +1,28 @@
+"""Tensors as the C++ kernels take them. Every address that they receive comes through here."""
+
+import torch
+from torch import Tensor
+
+from fastproto.kernels.cpp import _core
+from fastproto.kernels.operands import ClassTensors
+
+DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 3}
+
+
+def address(tensor: Tensor | None) -> int:
+    """Return where a tensor's data begins, or 0 for None. The caller keeps it alive."""
+    if tensor is None:
+        return 0
+    if not tensor.is_cpu:
+        raise ValueError(f"the C++ kernels cannot read a tensor that is on {tensor.device}")
+    return tensor.data_ptr()
+
+
+def table_of(rows: Tensor) -> _core.Table:
+    count, dim = rows.shape
+    return _core.Table(address(rows), DTYPE_CODES[rows.dtype], count, dim, rows.stride(0))
+
+
+def classes_of(classes: ClassTensors) -> _core.Classes:
+    members, starts, sizes = classes
+    return _core.Classes(address(members), address(starts), address(sizes), len(sizes))
