@@ -1,6 +1,9 @@
 # Each target sets up what it needs in .venv. It takes Python 3.11 or later and a C++17 compiler.
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
+# A process for each core, with one thread each. Tests of threading ask for more themselves.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(shell find csrc -type f)
 
 .PHONY: demo test lint sanitize
@@ -9,7 +12,7 @@ demo: .venv/.built
 	$(BIN)/fastproto demo
 
 test: .venv/.built .venv/.tools
-	$(BIN)/pytest
+	$(PYTEST)
 
 lint: .venv/.built .venv/.tools
 	$(BIN)/ruff check .
@@ -24,15 +27,16 @@ sanitize: .venv/.built .venv/.tools
 		build --build-lib build/sanitized --build-temp build/sanitized-objects
 	PYTHONPATH=build/sanitized ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
-		$(BIN)/pytest --capture=sys --trials 100 tests/test_random_shapes.py
+		$(BIN)/pytest --capture=sys --trials 100 -m random_shapes
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.built: $(BUILD_INPUTS) | $(BIN)/python
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	$(INSTALL) --editable .
 	touch $@
 
+# By its name, pip finds the project installed, and adds the extras without building it again.
 .venv/.tools: pyproject.toml constraints.txt | .venv/.built
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev,files,plot]"
+	$(INSTALL) "fastproto-fewshot[dev,embed,files,plot]"
 	touch $@

@@ -21,8 +21,12 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("trial", range(metafunc.config.getoption("trials")))
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "gpu: needs a CUDA device, and is skipped without one")
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if "trial" in parameters and parameters.get("device") not in ("triton", "reference"):
+            item.add_marker("random_shapes")
 
 
 def pytest_runtest_setup(item):
