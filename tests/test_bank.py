@@ -124,7 +124,7 @@ def test_a_failed_save_keeps_the_old_file(split_file, monkeypatch):
     ("arrays", "message"),
     [
         ({"labels": LABELS}, "features were not found"),
-        ({"features": ROWS}, "labels were not found"),
+        ({"features": ROWS}, "have no labels"),
         ({"features": ROWS, "labels": LABELS, "class_names": ["a"]}, "class_names"),
         ({"features": ROWS, "labels": LABELS, "split": ["novel"] * 6}, "'novel'"),
         ({"features": np.array([print]), "labels": LABELS}, "cannot be read"),
@@ -133,7 +133,7 @@ def test_a_failed_save_keeps_the_old_file(split_file, monkeypatch):
 def test_bad_files(tmp_path, arrays, message):
     np.savez(tmp_path / "bad.npz", **arrays)
     with pytest.raises(ValueError, match=message):
-        fp.load(tmp_path / "bad.npz")
+        fp.evaluate(tmp_path / "bad.npz")
 
 
 @pytest.mark.parametrize("dtype", [torch.half, torch.bfloat16, torch.float, torch.double])
@@ -156,7 +156,7 @@ def test_rows_spoiled_after_the_check_are_named():
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        ((ROWS,), ValueError, r"got shape \[120, 5\] without labels"),
+        ((ROWS,), ValueError, "have no labels; give them with labels="),
         ((GRID, LABELS), ValueError, r"got shape \[6, 20, 5\] with labels"),
         ((ROWS, LABELS[1:]), ValueError, "120 rows, but there are 119 labels"),
         ((ROWS, LABELS[None]), ValueError, r"labels must have shape \[n\]"),

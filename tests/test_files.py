@@ -113,8 +113,8 @@ def test_npy_is_mapped_and_takes_labels_from_a_second_file(tmp_path, name):
     assert_array_equal(bank.labels, NAMES)
     np.load(tmp_path / "rows.npy", mmap_mode="r+")[0, 0] = 99
     assert bank.features[0, 0] == 99
-    with pytest.raises(ValueError, match=r"without labels.*--labels"):
-        fp.load(tmp_path / "rows.npy")
+    with pytest.raises(ValueError, match=r"no labels.*--labels"):
+        fp.evaluate(tmp_path / "rows.npy")
 
 
 class Trap:

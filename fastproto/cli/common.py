@@ -1,14 +1,19 @@
 """What the commands share."""
 
 import functools
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, ParamSpec
 
 import typer
 
+from fastproto.io.atomic import check_writable, is_stream
+
 P = ParamSpec("P")
+# How .npz and torch files, .npy, HDF5, Parquet, Arrow, MATLAB files and pickles begin.
+_SIGNATURES = (b"PK\x03\x04", b"\x93NUMPY", b"\x89HDF", b"PAR1", b"ARROW1", b"MATLAB", b"\x80")
 
 
 def one_line_errors(command: Callable[P, None]) -> Callable[P, None]:
@@ -55,18 +60,31 @@ def file_layout(
 
 
 def describe(file: Path, bank: Any) -> str:
-    size = f"{len(bank):,} rows of {bank.dim:,} features in {len(bank.classes):,} classes"
+    size = f"{len(bank):,} rows of {bank.dim:,} features"
+    size += f" in {len(bank.classes):,} classes" if bank.has_labels else ", with no labels"
     return "; ".join(filter(None, [f"{file.name}: {size}", bank.note]))
 
 
-def check_outputs(inputs: list[Any], *outputs: Path | None) -> None:
-    """Refuse, before any work, what would fail at the end or destroy an input."""
-    existing = [path for path in map(Path, filter(None, inputs)) if path.exists()]
-    paths = list(filter(None, outputs))
+def check_outputs(
+    inputs: Iterable[str | Path | None], *outputs: Path | None, overwrite: bool = False
+) -> None:
+    """Refuse, before any work, what would fail at the end or destroy the user's data.
+
+    An output may never be an input. It may be a stored model or bank only with `overwrite`.
+    """
+    existing = [path for path in map(Path, filter(None, inputs)) if os.path.exists(path)]
+    paths = [path for path in outputs if path is not None and not is_stream(path)]
     for path in paths:
-        if not path.parent.is_dir():
-            raise FileNotFoundError(f"{path} cannot be written: there is no folder {path.parent}")
+        check_writable(path)
         if path.exists() and any(map(path.samefile, existing)):
             raise ValueError(f"{path} is an input, and would be overwritten")
+        if path.exists() and not overwrite and _holds_arrays(path):
+            raise FileExistsError(f"{path} holds a model or data, which would be lost")
         if sum(path.resolve() == other.resolve() for other in paths) > 1:
             raise ValueError(f"{path} is named for two outputs")
+
+
+def _holds_arrays(path: Path) -> bool:
+    with open(path, "rb") as file:
+        start = file.read(8)
+    return start.startswith(_SIGNATURES) or (bool(start) and path.suffix == ".safetensors")

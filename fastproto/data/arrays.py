@@ -3,8 +3,8 @@
 import functools
 import math
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -12,6 +12,18 @@ from torch import Tensor
 
 from fastproto.kernels import Table, backend_for
 from fastproto.utils.checks import first_few, require_memory
+
+
+class SupportsArray(Protocol):
+    """An array of NumPy, torch, CuPy or JAX, or a table or column of pandas, polars or Arrow."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+
+Array = SupportsArray | Sequence[Any]  # numbers, in an array or in nested lists
+Labels = SupportsArray | Sequence[Hashable]  # an integer or a string a row; so are groups and ids
+ClassEmbeddings = Mapping[Any, Array]  # {label: [D]}
 
 FLOAT_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 # float64 can square and sum differences of numbers in this range.

@@ -10,9 +10,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastproto.data.arrays import as_table, as_tensor, as_type, join_rows
-from fastproto.data.labels import ClassIndex, Grouping, label_array
-from fastproto.io.layouts import SAVED_GROUPS, has_columns
+from fastproto.data.arrays import (
+    Array,
+    ClassEmbeddings,
+    Labels,
+    as_numpy,
+    as_table,
+    as_tensor,
+    as_type,
+    join_rows,
+)
+from fastproto.data.labels import ClassIndex, Grouping, label_array, match_labels
+from fastproto.io.layouts import SAVED_GROUPS
+from fastproto.io.names import column_order
 from fastproto.io.npz import write_arrays
 from fastproto.kernels import Table, backend_for
 from fastproto.kernels.linalg import without_autocast
@@ -28,27 +38,66 @@ class FeatureBank:
     that was cut down to some classes shares its rows, and their numbers, with the whole.
 
     Args:
-        features: [classes, rows, D]; [n, D] with `labels`; or {label: [rows, D]}.
+        features: [classes, rows, D]; [n, D], with `labels` or unlabelled; or {label: [rows, D]}.
         labels: [n] integers or strings, in any order.
         split: {label: "train" | "val" | "test"}, for every class.
         groups: each row's patient, speaker or the like, in the shape of the labels or the features'
             classes. No episode then has one group among both its supports and its queries.
+        ids: [n] integers or strings that identify the rows, such as file names.
+        model: the name of the model that gave the features.
+        class_embeddings: {label: [D]}, such as that model's embeddings of the class names.
     """
 
     def __init__(
         self,
-        features: Any,
-        labels: Any = None,
+        features: Array | Mapping[Any, Array],
+        labels: Labels | None = None,
         *,
         split: Mapping[Any, str] | None = None,
-        groups: Any = None,
+        groups: Labels | Mapping[Any, Labels] | None = None,
+        ids: Labels | None = None,
+        model: str | None = None,
+        class_embeddings: ClassEmbeddings | None = None,
     ) -> None:
-        rows, self.index = _arrange(features, labels)
+        rows, self._index = _arrange(features, labels)
         self.table = as_table(rows)
         self.note: str | None = None  # on which of a file's columns were read
         self.columns: list[str] | None = None  # the features' names, if a table had several
         self._parts = None if split is None else _parts_of(self.index, split)
         self.grouping = None if groups is None else self._read_groups(groups)
+        self._ids = None if ids is None else checked_ids(ids, len(self.table.rows))
+        self.model = model
+        self.class_embeddings = _checked_embeddings(class_embeddings, self.dim)
+
+    @property
+    def has_labels(self) -> bool:
+        return self._index is not None
+
+    @property
+    def index(self) -> ClassIndex:
+        """Which rows each class has. All that needs labels comes through here."""
+        if self._index is None:
+            raise ValueError(
+                "the features have no labels; give them with labels= (--labels), or name their "
+                "column with label_column= (--label-column)"
+            )
+        return self._index
+
+    @index.setter
+    def index(self, index: ClassIndex) -> None:
+        self._index = index
+
+    @property
+    def row_numbers(self) -> np.ndarray:
+        """The number [n] in the whole bank of each row of `features`."""
+        if len(self) == len(self.table.rows):
+            return np.arange(len(self))
+        return np.sort(self.index.rows())
+
+    @property
+    def ids(self) -> np.ndarray | None:
+        """The id [n] of each row of `features`, if the bank records them."""
+        return None if self._ids is None else self._ids[self.row_numbers]
 
     @property
     def classes(self) -> np.ndarray:
@@ -70,7 +119,7 @@ class FeatureBank:
     @property
     def features(self) -> Tensor:
         """The rows [n, D] of this bank's classes, in their original order."""
-        return self.read(np.sort(self.index.rows()))
+        return self.read(self.row_numbers)
 
     @property
     def labels(self) -> np.ndarray:
@@ -83,7 +132,7 @@ class FeatureBank:
         """The group [n] of each row of `features`, if the bank records them."""
         if self.grouping is None:
             return None
-        return self.grouping.names[self.grouping.codes[np.sort(self.index.rows())]]
+        return self.grouping.names[self.grouping.codes[self.row_numbers]]
 
     @property
     def dim(self) -> int:
@@ -94,11 +143,12 @@ class FeatureBank:
         return self.table.rows.device
 
     def __len__(self) -> int:
-        return int(self.index.sizes.sum())
+        return int(self.index.sizes.sum()) if self.has_labels else len(self.table.rows)
 
     def __repr__(self) -> str:
         kind = f"{str(self.table.rows.dtype).removeprefix('torch.')} on {self.device}"
-        return f"FeatureBank({len(self):,} rows, {len(self.index):,} classes, D={self.dim}, {kind})"
+        classes = f"{len(self.index):,} classes" if self.has_labels else "no labels"
+        return f"FeatureBank({len(self):,} rows, {classes}, D={self.dim}, {kind})"
 
     def to(self, device: str | torch.device) -> Self:
         """Return this bank with its rows on `device`."""
@@ -113,14 +163,14 @@ class FeatureBank:
 
     def with_columns(self, names: Iterable[str] | None) -> Self:
         """Return this bank with its features in the order of `names`, if they have those names."""
-        own, wanted = self.columns or [], [] if names is None else list(names)
-        if wanted == own or len(wanted) != self.dim or not has_columns(own, wanted):
+        wanted = None if names is None else list(names)
+        if (order := column_order(self.columns, wanted)) is None:
             return self
-        arranged, places = copy.copy(self), {name: c for c, name in enumerate(own)}
-        arranged.table = self.table._replace(
-            rows=self.table.rows[:, [places[name] for name in wanted]]
-        )
+        arranged = copy.copy(self)
+        arranged.table = self.table._replace(rows=self.table.rows[:, order])
         arranged.columns = wanted
+        if self.class_embeddings is not None:
+            arranged.class_embeddings = {k: v[order] for k, v in self.class_embeddings.items()}
         return arranged
 
     def with_groups(self, groups: Any) -> Self:
@@ -161,15 +211,25 @@ class FeatureBank:
         """Write this bank's classes as an .npz file that `load` reads, atomically."""
         if not os.fspath(path).lower().endswith(".npz"):
             raise ValueError(f"a bank is saved as an .npz file, so {path} must end in .npz")
-        positions = self.index.class_of_rows(len(self.table.rows))
-        rows = self.features.cpu()
-        features = (rows.float() if rows.dtype == torch.bfloat16 else rows).numpy()
-        arrays = {"features": features, "labels": positions[positions >= 0]}
-        named = {"class_names": self.classes, "split": self._parts, SAVED_GROUPS: self.groups}
-        for key, names in named.items():
-            if names is not None:  # mixed kinds of label become text, as only a pickle keeps them
-                arrays[key] = np.array([*map(str, names)]) if names.dtype == object else names
-        write_arrays(path, arrays)
+        arrays: dict[str, Any] = {
+            "features": as_numpy(self.features),
+            SAVED_GROUPS: self.groups,
+            "ids": self.ids,
+        }
+        arrays |= {"model": self.model, "feature_names": self.columns, "split": self._parts}
+        if self.has_labels:
+            positions = self.index.class_of_rows(len(self.table.rows))
+            arrays |= {"labels": positions[positions >= 0], "class_names": self.classes}
+        if self.class_embeddings is not None:
+            arrays["class_embeddings"] = as_numpy(
+                join_rows([v[None] for v in self.class_embeddings.values()])
+            )
+            arrays["class_embedding_names"] = label_array(list(self.class_embeddings))
+        present = {key: np.asarray(values) for key, values in arrays.items() if values is not None}
+        for key, values in present.items():
+            if values.dtype == object:  # mixed kinds of label become text: only a pickle keeps them
+                present[key] = np.array([*map(str, values)])
+        write_arrays(path, present)
 
     def read(self, numbers: np.ndarray) -> Tensor:
         """Return the rows with these numbers, without a copy if they are adjacent."""
@@ -221,7 +281,7 @@ class FeatureBank:
         if len(codes) != len(self):
             raise ValueError(f"features have {len(self)} rows, but groups has {len(codes)} entries")
         of_table = np.zeros(len(self.table.rows), np.int64)
-        of_table[np.sort(self.index.rows())] = codes
+        of_table[self.row_numbers] = codes
         return Grouping(of_table, names)
 
     def _take(self, which: np.ndarray) -> Self:
@@ -239,20 +299,55 @@ def transformed(function: Callable[[Tensor], Tensor], rows: Tensor) -> Table:
     return Table(values, peak)
 
 
-def _arrange(features: Any, labels: Any) -> tuple[Tensor, ClassIndex]:
+def checked_ids(ids: Any, count: int) -> np.ndarray:
+    array = label_array(ids) if isinstance(ids, list | tuple) else as_numpy(ids)
+    if array.shape != (count,):
+        raise ValueError(f"ids must have shape [{count}], one a row, not {list(array.shape)}")
+    return array
+
+
+def stack_class_embeddings(embeddings: ClassEmbeddings, classes: np.ndarray, dim: int) -> Tensor:
+    """Return the vectors [C, D] of these classes, in float64 on the host. All must have one."""
+    vectors = _checked_embeddings(embeddings, dim) or {}
+    names = label_array(list(vectors))
+    codes, distinct = Grouping.from_labels(classes)  # two classes may share a name
+    places = match_labels(distinct, names)[codes]
+    if missing := [repr(label) for label in classes[places < 0].tolist()]:
+        raise ValueError(f"class_embeddings lacks the classes {first_few(missing, len(missing))}")
+    return torch.stack([vector.double() for vector in vectors.values()])[places.tolist()]
+
+
+def _checked_embeddings(embeddings: ClassEmbeddings | None, dim: int) -> dict[Any, Tensor] | None:
+    if embeddings is None:
+        return None
+    if not isinstance(embeddings, Mapping) or not embeddings:
+        raise TypeError("class_embeddings must map each label to a vector")
+    vectors = {k: as_tensor(v, f"class_embeddings[{k!r}]").cpu() for k, v in embeddings.items()}
+    for label, vector in vectors.items():
+        if vector.shape != (dim,) or not vector.isfinite().all():
+            raise ValueError(
+                f"class_embeddings[{label!r}] must be {dim} finite numbers, as each row is; "
+                f"it has shape {list(vector.shape)}"
+            )
+    return vectors
+
+
+def _arrange(features: Any, labels: Any) -> tuple[Tensor, ClassIndex | None]:
     if isinstance(features, Mapping):
         if labels is not None:
             raise ValueError("labels cannot be given with {label: rows}, which has its own")
         return _arrange_mapping(features)
     rows = as_tensor(features, "features")
     shape = list(rows.shape)
-    if rows.ndim != (3 if labels is None else 2):
+    if rows.ndim != 2 and (rows.ndim != 3 or labels is not None):
         raise ValueError(
             "features must have shape [classes, rows, D] without labels, or [n, D] with labels; "
             f"got shape {shape} {'without' if labels is None else 'with'} labels"
         )
     if rows.numel() == 0:
         raise ValueError(f"features are empty: their shape is {shape}")
+    if labels is None and rows.ndim == 2:
+        return rows, None
     if labels is None:
         return rows, ClassIndex.from_sizes(np.arange(shape[0]), np.full(shape[0], shape[1]))
     index = ClassIndex.from_labels(labels)

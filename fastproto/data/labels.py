@@ -1,5 +1,6 @@
 """Which rows belong to which class."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 
 from fastproto.data.arrays import as_numpy
+from fastproto.io.names import as_text, label_key
 from fastproto.kernels import ClassTensors
 from fastproto.utils.checks import first_few
 
@@ -106,26 +108,39 @@ class Grouping(NamedTuple):
         return cls(index.class_of_rows(int(index.sizes.sum())), index.names)
 
 
-def match_labels(labels: np.ndarray, known: np.ndarray, kind: str) -> np.ndarray:
-    """Return each label's position among `known`, or -1.
+def match_labels(labels: np.ndarray, known: np.ndarray, kind: str = "class") -> np.ndarray:
+    """Return the position among `known` of each of some distinct labels, or -1.
 
-    7, 7.0 and "7" are one label, as two files may hold it in different types.
+    7, 7.0, "7" and "7.0" are one label, as two files may hold it in different types. "007" is not.
     """
-    texts = [[_as_text(label) for label in each.tolist()] for each in (labels, known)]
+    texts = [[as_text(label) for label in each.tolist()] for each in (labels, known)]
     for each in texts:
         if len(set(each)) < len(each):
             name = Counter(each).most_common(1)[0][0]
             raise ValueError(
                 f"more than one {kind} is called {name!r}, so the banks cannot be matched"
             )
-    positions = {text: place for place, text in enumerate(texts[1])}
-    return np.array([positions.get(text, -1) for text in texts[0]])
+    exact = {text: place for place, text in enumerate(texts[1])}
+    positions = {label_key(text): place for text, place in exact.items()} | exact
+    return np.array(
+        [positions.get(text, positions.get(label_key(text), -1)) for text in texts[0]], np.int64
+    )
 
 
-def _as_text(label: Any) -> str:
-    if isinstance(label, bytes):
-        return label.decode(errors="backslashreplace")
-    return str(int(label) if isinstance(label, float) else label)
+def respell_labels(labels: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """Return distinct labels as `known` writes them; new ones take its type if they can."""
+    kinds, names = {type(label) for label in known.tolist()}, known.tolist()
+
+    def converted(label: Any) -> Any:
+        key = label_key(label)
+        if kinds == {str}:
+            return as_text(label)
+        if kinds in ({int}, {float}) and re.fullmatch(r"0|-?[1-9][0-9]*", key):
+            return type(names[0])(key)
+        return label
+
+    pairs = zip(labels.tolist(), match_labels(labels, known), strict=True)
+    return label_array([converted(label) if at < 0 else names[at] for label, at in pairs])
 
 
 def label_array(labels: Sequence[Any]) -> np.ndarray:

@@ -29,6 +29,9 @@ class BankArrays(NamedTuple):
     note: str | None = None  # on what the reader chose
     groups: Any = None  # [n]
     columns: list[str] | None = None  # [D], for a table with a column a feature
+    ids: Any = None  # [n]
+    model: str | None = None
+    class_embeddings: dict[Any, Any] | None = None
 
 
 class Choices(NamedTuple):
@@ -127,6 +130,33 @@ def from_object(stored: Any, choices: Choices) -> BankArrays:
             return BankArrays(*stored)
     if not isinstance(stored, Mapping):
         return BankArrays(stored)
+    if "features" in stored:
+        rest = dict(stored)
+        ids, model, columns, vectors, names = (
+            rest.pop(key, None)
+            for key in (
+                "ids",
+                "model",
+                "feature_names",
+                "class_embeddings",
+                "class_embedding_names",
+            )
+        )
+        arrays = _from_named(
+            rest,
+            {name: _axes(value) for name, value in rest.items()},
+            choices._replace(
+                has_own_labels=choices.has_own_labels or set(rest) <= {"features", SAVED_GROUPS}
+            ),
+        )
+        return arrays._replace(
+            ids=ids,
+            model=None if model is None else str(model),
+            columns=None if columns is None else list(map(str, columns)),
+            class_embeddings=None
+            if names is None
+            else dict(zip(names.tolist(), vectors, strict=True)),
+        )
     axes = {name: _axes(value) for name, value in stored.items()}
     is_named = any(
         isinstance(name, str) and names_features(name) and len(name) > 1 for name in axes

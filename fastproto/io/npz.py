@@ -3,7 +3,7 @@
 import math
 import zipfile
 from collections.abc import Container, Mapping
-from typing import IO
+from typing import IO, Any, cast
 
 import numpy as np
 from numpy.lib import format as npy
@@ -61,5 +61,7 @@ def read_arrays(path: Path, names: Container[str] | None = None) -> dict[str, np
 
 
 def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+    if pickled := [name for name, array in arrays.items() if np.asarray(array).dtype.hasobject]:
+        raise ValueError(f"{pickled[0]!r} holds Python objects, which only a pickle can store")
     with atomic_write(path) as file:
-        np.savez(file, allow_pickle=False, **arrays)
+        np.savez(file, **cast(dict[str, Any], arrays))
