@@ -86,7 +86,7 @@ def test_small_classes_can_be_left_out():
         ("evaluate missing.csv", "missing.csv"),
         ("evaluate base.npy", "--labels"),
         ("evaluate bank.csv --shots 5-1", "--shots takes"),
-        ("evaluate bank.csv --ways many", "ways must be"),
+        ("evaluate bank.csv --ways many", "--ways takes"),
         ("evaluate bank.csv --transform lda", "--base"),
         ("compare bank.csv --methods none,magic", "'magic'"),
         ("diagnose bank.csv --device tpu", "device 'tpu'"),

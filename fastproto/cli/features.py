@@ -9,7 +9,7 @@ from typing import Any
 import typer
 
 from fastproto.cli import options as o
-from fastproto.cli.common import check_outputs, describe, file_layout, parse_shots
+from fastproto.cli.common import check_outputs, describe, file_layout
 from fastproto.utils.progress import showing_progress
 
 _INPUTS = (
@@ -24,51 +24,31 @@ _INPUTS = (
 )
 
 
+@o.with_shared_options
 def evaluate(
-    file: o.File, transform: o.Transform = None, head: o.Head = "prototype", base: o.Base = None,
-    shots: o.Shots = None, min_shots: o.MinShots = None, ways: o.Ways = None,
-    queries: o.Queries = None, query_pool: o.QueryPool = None, groups: o.Groups = None,
-    episodes: o.Episodes = None, seed: o.Seed = 0, split: o.Split = None,
-    min_rows: o.MinRows = None, labels: o.Labels = None, base_labels: o.BaseLabels = None,
-    query_labels: o.QueryLabels = None, query_groups: o.QueryGroups = None,
-    label_column: o.LabelColumn = None, feature_columns: o.FeatureColumns = None,
-    decimal: o.Decimal = None, interval: o.Interval = "fresh", by_class: o.ByClass = False,
-    as_json: o.AsJson = False, csv: o.Csv = None, plot: o.Plot = None,
-    plot_confusion: o.PlotConfusion = None, device: o.Device = None,
-) -> None:  # fmt: skip
+    file: o.File,
+    transform: o.Transform = None,
+    head: o.Head = "prototype",
+    by_class: o.ByClass = False,
+    plot_confusion: o.PlotConfusion = None,
+    **options: Any,
+) -> None:
     """Show how accuracy grows with the number of labelled rows a class."""
-    by_class = by_class or plot_confusion is not None
-    _run("evaluate", **locals())
+    options |= {"by_class": by_class or plot_confusion is not None, "head": head}
+    _run("evaluate", file=file, transform=transform, plot_confusion=plot_confusion, **options)
 
 
-def compare(
-    file: o.File, methods: o.Methods = None, base: o.Base = None,
-    shots: o.Shots = None, min_shots: o.MinShots = None, ways: o.Ways = None,
-    queries: o.Queries = None, query_pool: o.QueryPool = None, groups: o.Groups = None,
-    episodes: o.Episodes = None, seed: o.Seed = 0, split: o.Split = None,
-    min_rows: o.MinRows = None, labels: o.Labels = None, base_labels: o.BaseLabels = None,
-    query_labels: o.QueryLabels = None, query_groups: o.QueryGroups = None,
-    label_column: o.LabelColumn = None, feature_columns: o.FeatureColumns = None,
-    decimal: o.Decimal = None, interval: o.Interval = "fresh", as_json: o.AsJson = False,
-    csv: o.Csv = None, plot: o.Plot = None, device: o.Device = None,
-) -> None:  # fmt: skip
+@o.with_shared_options
+def compare(file: o.File, methods: o.Methods = None, **options: Any) -> None:
     """Find which method suits the embeddings, on shared episodes."""
-    _run(
-        "compare", **{**locals(), "methods": methods and re.split(r"\s*,\s*(?![^()]*\))", methods)}
-    )
+    names = methods and re.split(r"\s*,\s*(?![^()]*\))", methods)
+    _run("compare", file=file, methods=names, **options)
 
 
-def diagnose(
-    file: o.File, transform: o.Transform = None, base: o.Base = None, shots: o.Shots = None,
-    ways: o.Ways = None, queries: o.Queries = None, episodes: o.Episodes = None, seed: o.Seed = 0,
-    split: o.Split = None, min_rows: o.MinRows = None, labels: o.Labels = None,
-    base_labels: o.BaseLabels = None, label_column: o.LabelColumn = None,
-    feature_columns: o.FeatureColumns = None, decimal: o.Decimal = None,
-    interval: o.Interval = "fresh", as_json: o.AsJson = False, csv: o.Csv = None,
-    plot: o.Plot = None, device: o.Device = None,
-) -> None:  # fmt: skip
+@o.with_shared_options
+def diagnose(file: o.File, transform: o.Transform = None, **options: Any) -> None:
     """Set the papers' diagnostics and bounds beside the measured accuracy."""
-    _run("diagnose", **locals())
+    _run("diagnose", file=file, transform=transform, **options)
 
 
 def _run(
@@ -84,10 +64,8 @@ def _run(
     for picture in filter(None, (plot, plot_confusion)):
         _check_picture(picture)
     layout = file_layout(*map(options.pop, ("label_column", "feature_columns", "decimal")))
-    min_rows, options["shots"] = options.pop("min_rows"), parse_shots(options["shots"])
-    for name in ("ways", "queries"):
-        if (options[name] or "").lstrip("-").isdecimal():
-            options[name] = int(options[name])
+    min_rows = options.pop("min_rows")
+    options = o.parse_protocol(options)
     import fastproto
     from fastproto.utils.distributed import choose_device, join_torchrun, on_first_rank
 

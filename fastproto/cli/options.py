@@ -1,11 +1,14 @@
 """The options of the commands that read embeddings."""
 
+import inspect
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, get_args
 
 from typer import Argument, Option
 
-from fastproto.cli.common import option
+from fastproto.cli.common import option, parse_shots
+from fastproto.episodes.options import ProtocolOptions, keyword, options_of
 
 EPISODES, FILE, OUTPUT = "Episodes", "Reading the file", "Output"
 _SYNTAX = "none, l2, center, pca, est, lda, episode-est or episode-lda, joined by +"
@@ -21,20 +24,6 @@ Methods = Annotated[
 ]
 Base = Annotated[
     Path | None, option("Other classes to fit transforms on; by default, the file's train classes.")
-]
-Shots = Annotated[
-    str | None, option("Labelled rows a class: 5, 1-10 (default) or 1,5,10.", EPISODES)
-]
-Ways = Annotated[
-    str | None, option("Classes an episode, or all; 5 by default, and 2 to diagnose.", EPISODES)
-]
-Queries = Annotated[str | None, option("Test rows a class, or all; 15 by default.", EPISODES)]
-Episodes = Annotated[
-    int | None, option("How many to draw: 10,000, or 100 of all the ways and queries.", EPISODES)
-]
-MinShots = Annotated[
-    int | None,
-    option("Give each class its own number of labelled rows, from this to --shots.", EPISODES),
 ]
 QueryPool = Annotated[Path | None, option("A test set, from which all the queries come.", EPISODES)]
 Groups = Annotated[
@@ -63,12 +52,6 @@ ByClass = Annotated[
     ),
 ]
 PlotConfusion = Annotated[Path | None, option("Draw the confusion matrix in this file.", OUTPUT)]
-Seed = Annotated[
-    int, Option(help="Gives the same episodes on any device.", rich_help_panel=EPISODES)
-]
-Split = Annotated[
-    str | None, option("train, val, test or all; test if the file has a split.", EPISODES)
-]
 MinRows = Annotated[
     int | None, option("Leave out the classes with fewer rows than this.", EPISODES)
 ]
@@ -83,3 +66,59 @@ AsJson = Annotated[
 Csv = Annotated[Path | None, option("Also write the figures to this CSV file.", OUTPUT)]
 Plot = Annotated[Path | None, option("Also draw them in this .png, .svg or .pdf file.", OUTPUT)]
 Device = Annotated[str | None, option("The default is a GPU if there is one.")]
+
+_PROTOCOL = options_of(ProtocolOptions)
+# The options that take one count or several. They arrive as text, for `parse_protocol`.
+_COUNTS = [
+    name for name, (hint, *_) in _PROTOCOL.items() if int in get_args(hint) and hint != int | None
+]
+_EXAMPLES = {"shots": "5, 1-10, 1,5,10 or all", "ways": "5, 5-20 or all"}
+_SHARED: dict[str, tuple[Any, Any]] = {
+    "base": (Base, None),
+    "query_pool": (QueryPool, None),
+    "groups": (Groups, None),
+    "min_rows": (MinRows, None),
+    "labels": (Labels, None),
+    "base_labels": (BaseLabels, None),
+    "query_labels": (QueryLabels, None),
+    "query_groups": (QueryGroups, None),
+    "label_column": (LabelColumn, None),
+    "feature_columns": (FeatureColumns, None),
+    "decimal": (Decimal, None),
+    "interval": (Interval, "fresh"),
+    "as_json": (AsJson, False),
+    "csv": (Csv, None),
+    "plot": (Plot, None),
+    "device": (Device, None),
+}
+
+
+def with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer a command's `**options` as the protocol's options and the shared ones."""
+    protocol = {}
+    for name, (hint, text, default) in _PROTOCOL.items():
+        kind = hint if hint in (int, int | None, float | None) else str | None
+        examples = f" Such as {_EXAMPLES[name]}." if name in _EXAMPLES else ""
+        protocol[name] = Annotated[kind, option(text + examples, EPISODES)], default
+    signature = inspect.signature(command)
+    *own, _ = signature.parameters.values()
+    shared = [keyword(name, *option) for name, option in (protocol | _SHARED).items()]
+    command.__dict__["__signature__"] = signature.replace(parameters=[*own, *shared])
+    return command
+
+
+def parse_protocol(options: dict[str, Any]) -> dict[str, Any]:
+    """Return the options with their counts, such as 5, 1-10 or 1,5,10, as Python has them."""
+    return options | {name: _counts(name, options[name]) for name in _COUNTS}
+
+
+def _counts(name: str, text: str | None) -> int | range | list[int] | str | None:
+    if text in (None, "all"):
+        return text
+    try:
+        counts = parse_shots(text) or []
+    except ValueError:
+        examples = _EXAMPLES.get(name, "a count or all")
+        raise ValueError(f"--{name} takes {examples}, not {text!r}") from None
+    span = range(counts[0], counts[-1] + 1)
+    return counts[0] if len(counts) == 1 else span if counts == list(span) else counts

@@ -1,19 +1,16 @@
 """Several methods on the same episodes."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Unpack
 
 import numpy as np
-import torch
 
-from fastproto.data.inputs import Banks
-from fastproto.episodes.protocol import EPISODES, SEED, Request
-from fastproto.episodes.source import Episodes
-from fastproto.evaluation.bank_transforms import BankTransforms
-from fastproto.evaluation.evaluate import make_protocol
-from fastproto.evaluation.runner import Extras, score
+from fastproto.episodes.options import check_names, lists_options
+from fastproto.evaluation.experiment import Experiment, Features, Labels, Options, with_defaults
 from fastproto.io.layouts import Path
 from fastproto.methods.method import make_method
 from fastproto.results.plots import plot_curves
@@ -116,55 +113,31 @@ class Comparison(Tabular, Mapping[str, Result]):
         return [Report(title, header, rows, [*notes, *dict.fromkeys(remarks)])]
 
 
+@lists_options(Options)
 def compare(
-    features: Any,
-    labels: Any = None,
+    features: Features,
+    labels: Labels | None = None,
     *,
     methods: Iterable[Any] | None = None,
-    base: Any = None,
-    shots: int | Iterable[int] | None = None,
-    ways: int | Literal["all"] | None = None,
-    queries: int | Literal["all"] | None = None,
-    episodes: int = EPISODES,
-    seed: int = SEED,
-    split: str | None = None,
-    device: str | torch.device | None = None,
-    replay: Result | Episodes | None = None,
-    query_pool: Any = None,
-    groups: Any = None,
-    min_shots: int | None = None,
-    interval: Literal["fresh", "episodes"] = "fresh",
     by_class: bool = False,
+    **options: Unpack[Options],
 ) -> Comparison:
     """Evaluate several methods on the same episodes. The other arguments are `evaluate`'s.
 
     Args:
         methods: names such as "est+l2" or "l2+logistic", transforms, heads, or (transform, head)
             pairs. The default is every transform if there is a base, or else those that need none.
-        interval: the paired interval by which the winners are marked.
     """
-    extras = Extras.checked(interval, by_class)
-    banks = Banks.of(features, labels, groups, query_pool, device)
-    protocol = make_protocol(
-        banks, replay, Request(shots, ways, queries, episodes, seed, split, min_shots)
-    )
-    transforms = BankTransforms(banks, protocol.source, base)
+    check_names(compare, options)
+    experiment = Experiment(features, labels, with_defaults(options, interval="fresh"), by_class)
     if methods is None:
-        methods = WITH_BASE if transforms.has_base else WITHOUT_BASE
-    given = (
-        [methods]
-        if isinstance(methods, str) or not isinstance(methods, Iterable)
-        else list(methods)
-    )
+        methods = WITH_BASE if experiment.transforms.has_base else WITHOUT_BASE
+    is_one = isinstance(methods, str) or not isinstance(methods, Iterable)
+    given = [methods] if is_one else list(methods)
     if not given:
         raise ValueError("methods is empty")
-    parsed = [make_method(each) for each in given]
-    # Fitting everything first finds a bad method before any time goes into episodes.
-    fitted = [transforms.fit(method.transform) for method in parsed]
     results: dict[str, Result] = {}
-    for each, method, (chain, note) in zip(given, parsed, fitted, strict=True):
-        name = each if isinstance(each, str) else method.name
-        if name in results:
-            name = f"{name} #{len(results) + 1}"
-        results[name] = score(transforms.apply(chain), protocol, method, note, extras)
+    for each, result in zip(given, experiment.run([*map(make_method, given)]), strict=True):
+        name = each if isinstance(each, str) else result.method
+        results[f"{name} #{len(results) + 1}" if name in results else name] = result
     return Comparison(results)

@@ -1,18 +1,17 @@
 """Why features give the accuracy that they do."""
 
-from collections.abc import Iterable
-from typing import Any, Literal
+from __future__ import annotations
+
+from typing import Any, Unpack
 
 import numpy as np
 import torch
 
-from fastproto.data.inputs import Banks
 from fastproto.data.stats import Moments
-from fastproto.episodes.protocol import EPISODES, SEED, Request
+from fastproto.episodes.options import check_names, lists_options
 from fastproto.evaluation import theory
-from fastproto.evaluation.bank_transforms import BankTransforms
-from fastproto.evaluation.evaluate import make_protocol
-from fastproto.evaluation.runner import Extras, score
+from fastproto.evaluation.experiment import Experiment, Features, Labels, Options, with_defaults
+from fastproto.evaluation.runner import score
 from fastproto.io.layouts import Path
 from fastproto.methods.method import make_method
 from fastproto.results.plots import View, plot_views
@@ -127,35 +126,28 @@ def _view(moments: Moments, eigenvalues: np.ndarray) -> View:
     return View(eigenvalues, points, classes, [str(name) for name in picked.names])
 
 
+@lists_options(Options)
 def diagnose(
-    features: Any,
-    labels: Any = None,
+    features: Features,
+    labels: Labels | None = None,
     *,
-    shots: int | Iterable[int] | None = None,
-    ways: int | Literal["all"] = 2,
-    queries: int | Literal["all"] | None = None,
-    episodes: int = EPISODES,
-    seed: int = SEED,
-    split: str | None = None,
     transform: Any = None,
-    base: Any = None,
-    device: str | torch.device | None = None,
-    interval: Literal["fresh", "episodes"] = "episodes",
+    **options: Unpack[Options],
 ) -> Diagnosis:
     """Measure the accuracy, and set the theory's quantities for the same classes beside it.
 
     The arguments are `evaluate`'s. With `transform`, everything is measured after it.
     """
+    check_names(diagnose, options)
     method = make_method(transform)
-    if method.projection is not None or method.head is not None:
+    if method.name != method.transform.name:
         raise ValueError(
             f"the bounds are for prototypes on fixed features, so not for {method.name}"
         )
-    extras, banks = Extras.checked(interval), Banks.of(features, labels, None, None, device)
-    protocol = make_protocol(banks, None, Request(shots, ways, queries, episodes, seed, split))
-    transforms = BankTransforms(banks, protocol.source, base)
-    chain, note = transforms.fit(method.transform)
-    transformed, part = transforms.apply(chain), protocol.split or "all"
-    before = Moments(banks.support.select(part))
+    experiment = Experiment(features, labels, with_defaults(options, ways=2))
+    chain, note = experiment.transforms.fit(method.transform)
+    transformed, part = experiment.transforms.apply(chain), experiment.protocol.split or "all"
+    before = Moments(experiment.banks.support.select(part))
     after = Moments(transformed.support.select(part)) if chain.steps else before
-    return Diagnosis(before, after, score(transformed, protocol, method, note, extras))
+    result = score(transformed, experiment.protocol, method, note, experiment.extras)
+    return Diagnosis(before, after, result)
