@@ -21,11 +21,11 @@ from timing import Job
 from torch import Tensor, nn
 
 import fastproto as fp
-from fastproto.training.encoder import Encoder
-from fastproto.training.extraction import embed
-from fastproto.training.feed import ImageFeed
+from fastproto.embedding.encoder import Encoder
+from fastproto.embedding.extraction import encode_images
+from fastproto.embedding.feed import ImageFeed
+from fastproto.embedding.hardware import working_on
 from fastproto.training.graphs import WARM_UP_CALLS
-from fastproto.training.hardware import working_on
 from fastproto.training.recipe import choose_recipe
 from fastproto.training.trainer import Trainer
 from fastproto.utils.distributed import choose_device
@@ -121,7 +121,7 @@ def extraction(side: int, channels: int, cpu_images: int, device: torch.device) 
     def plain() -> Tensor:
         return torch.cat([network(batch) for batch in floats.split(256)]).cpu()
 
-    ours = functools.partial(embed, encoder, feed)
+    ours = functools.partial(encode_images, encoder, feed)
     torch.testing.assert_close(ours(), plain(), rtol=1e-2, atol=1e-3)  # cuDNN uses tf32
     return "images", len(images), plain, ours
 

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastproto.embedding.encoder import grey
+
 SMALLEST_AREA, WIDEST_RATIO, JITTER = 0.08, 4 / 3, 0.4
 
 
@@ -38,11 +40,3 @@ def jitter(images: Tensor) -> Tensor:
     images = (images * brightness).clamp(0, 1)
     images = torch.lerp(grey(images).mean((2, 3), keepdim=True), images, contrast).clamp(0, 1)
     return torch.lerp(grey(images), images, saturation).clamp(0, 1)
-
-
-def grey(images: Tensor) -> Tensor:
-    """Return the luma [B, 1, H, W] of ITU-R BT.601."""
-    if images.shape[1] == 1:
-        return images
-    red, green, blue = images.split(1, dim=1)
-    return 0.299 * red + 0.587 * green + 0.114 * blue

@@ -6,9 +6,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from fastproto.embedding.sizes import Size
 from fastproto.training.conv_block import ConvBlock, FirstConvBlock
-
-Size = tuple[int, int]
 
 
 class Residual(nn.Module):

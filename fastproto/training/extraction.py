@@ -6,21 +6,20 @@ import warnings
 from collections.abc import Set
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fastproto.data.bank import FeatureBank
-from fastproto.training.backbones import Size
-from fastproto.training.console import progress_bar
-from fastproto.training.datasets import Data, conventions_of, image_size, load_images
-from fastproto.training.encoder import Encoder, choose_normalization, evaluating, input_channels
-from fastproto.training.feed import ImageFeed
-from fastproto.training.hardware import autocast, working_on
-from fastproto.training.images import ImageSet
+from fastproto.embedding.datasets import Data, conventions_of, load_images
+from fastproto.embedding.encoder import Encoder, choose_normalization, input_channels
+from fastproto.embedding.extraction import encode_images
+from fastproto.embedding.feed import ImageFeed
+from fastproto.embedding.hardware import working_on
+from fastproto.embedding.images import ImageSet
+from fastproto.embedding.sizes import Size, image_size
 from fastproto.training.runs import Run, load_run
-from fastproto.utils.checks import first_few, require_memory, whole_number
-from fastproto.utils.distributed import choose_device, my_runs, sum_over_ranks
+from fastproto.utils.checks import first_few
+from fastproto.utils.distributed import choose_device
 
 
 def extract(
@@ -83,47 +82,13 @@ def extract(
     feed = ImageFeed(images.images, rows, target, reused=False)
     try:
         with working_on(target):
-            features = embed(encoder.to(target), feed, batch_size, precision, progress)
+            features = encode_images(encoder.to(target), feed, batch_size, precision, progress)
     finally:
         backbone.to(home)
     parts = None if images.split is None else dict(enumerate(images.split.tolist()))
     bank = FeatureBank(features, images.labels[rows], split=parts)
     bank.index.names = images.class_names[bank.index.names]
     return bank
-
-
-def embed(
-    encoder: Encoder,
-    feed: ImageFeed,
-    batch_size: int | None = None,
-    precision: str = "float32",
-    progress: bool = False,
-) -> Tensor:
-    """Return the features [n, D] of a feed's images, on the CPU."""
-    if batch_size is None:
-        # On a CPU, few enough for the activations to stay in the cache.
-        pixels = 2**16 if feed.device.type == "cpu" else 2**21
-        batch_size = max(4, pixels // int(np.prod(encoder.size)))
-    batches = torch.arange(len(feed)).split(whole_number("batch_size", batch_size))
-    # Ranks take whole batches, so that the features are those of one process.
-    mine = [batches[number] for number, _ in my_runs(len(batches), 1)]
-    shape = len(feed), encoder.feature_width()
-    require_memory(4 * shape[0] * shape[1], "the features", "extract one split at a time")
-    features = torch.zeros(shape, dtype=torch.float32)
-    with (
-        evaluating(encoder),
-        autocast(feed.device, precision),
-        progress_bar("extracting", len(mine), progress) as show,
-    ):
-        fetched = map(feed.__getitem__, mine)
-        upcoming = next(fetched, None)
-        for done, places in enumerate(mine, 1):
-            rows = encoder(upcoming)
-            upcoming = next(fetched, None)  # gathered while a GPU works on `rows`
-            features[places] = rows.to("cpu", torch.float32)
-            show(done, "")
-    sum_over_ranks(features)
-    return features
 
 
 def _classes_as_trained(images: ImageSet, run: Run | None, rotations: bool | None) -> ImageSet:

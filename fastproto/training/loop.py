@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastproto.embedding.console import progress_bar, say
+from fastproto.embedding.datasets import Data, load_images
+from fastproto.embedding.hardware import working_on
+from fastproto.embedding.sizes import Size
 from fastproto.results.report import percent
-from fastproto.training.backbones import Size
-from fastproto.training.console import progress_bar, say
-from fastproto.training.datasets import Data, load_images
-from fastproto.training.hardware import working_on
 from fastproto.training.journal import DivergedError, Journal
 from fastproto.training.recipe import choose_recipe, given_options, resumed_recipe
 from fastproto.training.runs import Run, claim_folder, open_run, read_best

@@ -7,11 +7,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from fastproto.training.backbones import BACKBONES, Size, built_in_name
-from fastproto.training.datasets import conventions_of, image_size
-from fastproto.training.encoder import Encoder, Normalization, choose_normalization, input_channels
-from fastproto.training.hardware import check_precision, fastest_precision
-from fastproto.training.images import ImageSet
+from fastproto.embedding.datasets import conventions_of
+from fastproto.embedding.encoder import Encoder, Normalization, choose_normalization, input_channels
+from fastproto.embedding.hardware import check_precision, fastest_precision
+from fastproto.embedding.images import ImageSet
+from fastproto.embedding.sizes import Size, image_size
+from fastproto.training.augment import augment
+from fastproto.training.backbones import BACKBONES, built_in_name
 from fastproto.utils.checks import first_few, real_number, shot_counts, whole_number
 from fastproto.utils.distributed import rank_and_world_size
 
@@ -52,7 +54,12 @@ class Recipe:
 
     def encoder(self, backbone: nn.Module) -> Encoder:
         inputs = self.size, self.channels, self.normalize
-        return Encoder(backbone, *inputs, augment=self.augment, channels_last=self.built_in)
+        return Encoder(
+            backbone,
+            *inputs,
+            augment=augment if self.augment else None,
+            channels_last=self.built_in,
+        )
 
     def describe(self) -> str:
         if self.shots is None:

@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from fastproto.embedding.feed import ImageFeed, send
+from fastproto.embedding.hardware import autocast, reseed
+from fastproto.embedding.images import ImageSet
 from fastproto.training.backbones import build_backbone
-from fastproto.training.feed import ImageFeed, send
 from fastproto.training.graphs import Graphed
-from fastproto.training.hardware import autocast, reseed
-from fastproto.training.images import ImageSet
 from fastproto.training.objectives import build_objective
 from fastproto.training.recipe import Recipe
 from fastproto.training.runs import load_weights

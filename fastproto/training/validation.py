@@ -6,13 +6,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from fastproto.embedding.datasets import Conventions, conventions_of
+from fastproto.embedding.encoder import Encoder
+from fastproto.embedding.extraction import encode_images
+from fastproto.embedding.feed import ImageFeed
+from fastproto.embedding.images import ImageSet
 from fastproto.evaluation.evaluate import evaluate
 from fastproto.results.result import Result
-from fastproto.training.datasets import Conventions, conventions_of
-from fastproto.training.encoder import Encoder
-from fastproto.training.extraction import embed
-from fastproto.training.feed import ImageFeed
-from fastproto.training.images import ImageSet
 from fastproto.training.journal import DivergedError
 from fastproto.training.recipe import Recipe, class_sizes, require_images
 
@@ -31,7 +31,7 @@ class Validation:
         self._unit_length = recipe.method != "protonet"
 
     def __call__(self, encoder: Encoder, step: int) -> Result:
-        features = embed(encoder, self._feed).to(self._feed.device)
+        features = encode_images(encoder, self._feed).to(self._feed.device)
         if not features.isfinite().all():
             raise DivergedError("the features are", step)
         features = F.normalize(features) if self._unit_length else features

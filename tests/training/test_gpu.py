@@ -3,7 +3,8 @@ import pytest
 import torch
 
 import fastproto as fp
-from fastproto.training import feed, trainer
+from fastproto.embedding import feed
+from fastproto.training import trainer
 from fastproto.training.graphs import Graphed
 from training.pictures import patterns, quick_run
 

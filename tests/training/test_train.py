@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fastproto as fp
-from fastproto.training.hardware import working_on
+from fastproto.embedding.hardware import working_on
 from fastproto.training.objectives import Classification, CosineHead
 from fastproto.training.recipe import choose_recipe
 from fastproto.training.trainer import Trainer

@@ -6,10 +6,10 @@ from typing import Any
 
 from fastproto.data.bank import FeatureBank
 from fastproto.data.stats import class_stats
+from fastproto.embedding.datasets import conventions_of
 from fastproto.evaluation.comparison import compare
 from fastproto.evaluation.theory import intrinsic_dim, variance_ratio
 from fastproto.results.report import Report, percent
-from fastproto.training.datasets import conventions_of
 from fastproto.training.recipe import Recipe, class_sizes, describe_shots
 from fastproto.training.studies.lab import Lab, Scores
 from fastproto.training.studies.published import CAO

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from fastproto import __version__
+from fastproto.embedding.datasets import conventions_of
+from fastproto.embedding.images import ImageSet
 from fastproto.io.atomic import atomic_write
-from fastproto.training.datasets import conventions_of
 from fastproto.training.extraction import extract
-from fastproto.training.images import ImageSet
 from fastproto.training.loop import train
 from fastproto.training.recipe import (
     Recipe,

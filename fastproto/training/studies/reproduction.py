@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fastproto.training.datasets import Data, load_images
+from fastproto.embedding.datasets import Data, load_images
 from fastproto.training.recipe import OPTIONS, given_options
 from fastproto.training.studies import cao, hou_sato
 from fastproto.training.studies.lab import Lab

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from training.pictures import patterns, write_folder
 
 import fastproto as fp
-from fastproto.training import decoding
-from training.pictures import patterns, write_folder
+from fastproto.embedding import decoding
 
 
 def save(image, path, **options):

@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 import fastproto as fp
-from fastproto.training import downloads
+from fastproto.embedding import downloads
 
 
 @pytest.fixture

@@ -10,10 +10,10 @@ import pooch
 from filelock import FileLock
 from PIL import Image
 
-from fastproto.training.backbones import Size
-from fastproto.training.decoding import Cache, cache_folder
-from fastproto.training.folders import image_files
-from fastproto.training.images import ImageSet
+from fastproto.embedding.decoding import Cache, cache_folder
+from fastproto.embedding.folders import image_files
+from fastproto.embedding.images import ImageSet
+from fastproto.embedding.sizes import Size
 
 _LAKE = "https://raw.githubusercontent.com/brendenlake/omniglot/master/python"
 # Each set's archives, as {address: checksum}.

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from fastproto.data.bank import PARTS
-from fastproto.training.backbones import Size
-from fastproto.training.decoding import decode_files
-from fastproto.training.images import ImageSet
+from fastproto.embedding.decoding import decode_files
+from fastproto.embedding.images import ImageSet
+from fastproto.embedding.sizes import Size
 from fastproto.utils.checks import first_few
 
 # Formats that Pillow needs a plug-in for are listed too, so that none is skipped unnoticed.

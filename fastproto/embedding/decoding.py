@@ -15,9 +15,9 @@ import torch
 from filelock import FileLock
 from PIL import Image, ImageOps
 
+from fastproto.embedding.console import progress_bar
+from fastproto.embedding.sizes import Size
 from fastproto.io.atomic import atomic_write
-from fastproto.training.backbones import Size
-from fastproto.training.console import progress_bar
 from fastproto.utils.checks import first_few
 
 T = TypeVar("T")

@@ -1,6 +1,6 @@
 """A backbone with what surrounds it: uint8 images in, rows of features out."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,8 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastproto.training.augment import augment, grey
-from fastproto.training.backbones import Size
+from fastproto.embedding.sizes import Size
 
 Normalization = tuple[tuple[float, ...], tuple[float, ...]]  # each channel's mean, then deviation
 
@@ -23,6 +22,7 @@ class Encoder(nn.Module):
     """Maps uint8 images [B, H, W, C] to features [B, D].
 
     Args:
+        augment: applied in training mode to the float images [B, C, H, W].
         channels_last: hand the backbone its images in that layout. A module that calls `view`
             fails on it, so it is for the backbones that are built in.
     """
@@ -37,7 +37,7 @@ class Encoder(nn.Module):
         channels: int,
         normalize: Normalization | None,
         *,
-        augment: bool = False,
+        augment: Callable[[Tensor], Tensor] | None = None,
         channels_last: bool = False,
     ) -> None:
         super().__init__()
@@ -53,7 +53,7 @@ class Encoder(nn.Module):
     def forward(self, pixels: Tensor) -> Tensor:
         images = _fit(pixels.permute(0, 3, 1, 2).float() / 255, self.size)
         if self.augment and self.training:
-            images = augment(images)
+            images = self.augment(images)
         images = grey(images) if self.channels == 1 else images.expand(-1, 3, -1, -1)
         if self.normalize:
             images = (images - self.mean) / self.deviation
@@ -117,6 +117,14 @@ def choose_normalization(asked: Any, backbone: object, channels: int) -> Normali
             f"each of {channels} channels, with std above 0; not {asked!r}"
         ) from None
     return tuple(mean.tolist()), tuple(deviation.tolist())
+
+
+def grey(images: Tensor) -> Tensor:
+    """Return the luma [B, 1, H, W] of ITU-R BT.601."""
+    if images.shape[1] == 1:
+        return images
+    red, green, blue = images.split(1, dim=1)
+    return 0.299 * red + 0.587 * green + 0.114 * blue
 
 
 def _fit(images: Tensor, size: Size) -> Tensor:

@@ -1,0 +1,1 @@
+"""From texts and images to features: image sets, pretrained models and their inference."""
