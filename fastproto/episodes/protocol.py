@@ -7,6 +7,7 @@ from fastproto.data.inputs import Banks
 from fastproto.data.labels import ClassIndex
 from fastproto.episodes.given import GivenEpisodes
 from fastproto.episodes.groups import GroupSampler
+from fastproto.episodes.options import ProtocolOptions
 from fastproto.episodes.population import Population
 from fastproto.episodes.sampled import SampledEpisodes, random_key
 from fastproto.episodes.sizes import fit_sizes, shots_from
@@ -81,6 +82,17 @@ class Protocol:
             "query_pool": self.population.has_pool,
             "groups": self.population.has_groups,
         }
+
+
+def make_protocol(
+    banks: Banks, options: ProtocolOptions, replay: Protocol | Episodes | None = None
+) -> Protocol:
+    given: Any = {"seed": SEED, **options}
+    given["episodes"] = EPISODES if given.get("episodes") is None else given["episodes"]
+    asked = Request(*map(given.get, Request._fields))
+    if replay is None:
+        return sampled_protocol(banks, asked)
+    return replayed_protocol(banks, replay, asked)
 
 
 def sampled_protocol(banks: Banks, asked: Request) -> Protocol:

@@ -12,6 +12,23 @@ from fastproto.utils.checks import first_few, shot_counts, whole_number
 MAX_SHOT, QUERIES = 10, 15
 
 
+def fit_defaults(
+    rows: int,
+    usual_shots: int,
+    usual_queries: int,
+    shots: int | None = None,
+    queries: int | None = None,
+    least_queries: int = 1,
+) -> tuple[int, int]:
+    """Return the shots and queries for a class of `rows`. Those that are given stay as they are.
+
+    The curve comes first: default queries give way to default shots, down to `least_queries`.
+    """
+    if shots is None:
+        shots = max(1, min(usual_shots, rows - (queries or least_queries)))
+    return shots, queries or max(1, min(usual_queries, rows - shots))
+
+
 def fit_sizes(
     population: Population,
     group_sampler: GroupSampler | None,

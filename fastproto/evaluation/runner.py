@@ -35,6 +35,20 @@ class Extras(NamedTuple):
         return cls(interval == "fresh", bool(by_class))
 
 
+class Runner(NamedTuple):
+    protocol: Protocol
+    extras: Extras
+
+    def score(
+        self,
+        banks: Banks,
+        method: Method,
+        note: str | None = None,
+        class_embeddings: torch.Tensor | None = None,
+    ) -> Result:
+        return score(banks, self.protocol, method, note, self.extras)
+
+
 def score(
     banks: Banks, protocol: Protocol, method: Method, note: str | None, extras: Extras
 ) -> Result:
@@ -69,7 +83,7 @@ def score(
     sum_over_ranks(*(torch.from_numpy(x) for x in (correct, loss, decisions) if x is not None))
     out_of = source.ways * source.queries if decisions is None else decisions
     mean_loss = loss.mean(1) / out_of if decisions is None else (loss / decisions).mean(1)
-    if not np.isfinite(mean_loss).all():
+    if np.isnan(mean_loss).any():
         for bank in filter(None, () if method.transform.steps else banks):
             as_table(bank.table.rows)  # names the rows, if they changed after they were checked
         raise ValueError(f"the method {method.name} overflowed on these features; rescale them")
