@@ -5,7 +5,7 @@ import functools
 import os
 import threading
 from collections.abc import Iterator
-from importlib.util import find_spec
+from importlib.metadata import distributions
 from typing import Any
 
 import numpy as np
@@ -161,8 +161,11 @@ class CuPyAlgebra(Algebra):
         cuda, index = self.xp.cuda, self.device.index
         with torch.cuda.device(index), cuda.Device(index), without_autocast(self.device):
             stream = cuda.Stream.from_external(torch.cuda.current_stream())
-            with stream, cupyx.errstate(linalg="raise"):
-                yield
+            try:
+                with stream, cupyx.errstate(linalg="raise"):
+                    yield
+            except cuda.memory.OutOfMemoryError as error:
+                raise torch.OutOfMemoryError(str(error)) from error
 
 
 def algebra_for(device: torch.device) -> Algebra:
@@ -172,9 +175,18 @@ def algebra_for(device: torch.device) -> Algebra:
         raise ValueError(f"FASTPROTO_LINALG may only be 'torch', not {asked!r}")
     if not asked and device.type == "cpu":
         return NumPyAlgebra(device)
-    if not asked and device.type == "cuda" and find_spec("cupy"):
+    if not asked and device.type == "cuda" and _has_cupy():
         return CuPyAlgebra(device)
     return Algebra(device)
+
+
+@functools.cache
+def _has_cupy() -> bool:
+    """Return whether CuPy is installed, in version 14 or later, for the CUDA that torch uses."""
+    cuda = (torch.version.cuda or "").partition(".")[0]
+    builds = (f"cupy-cuda{cuda}x", "cupy")  # the second is conda's, or built from source
+    found = [package.version for name in builds for package in distributions(name=name)]
+    return any(int(version.partition(".")[0]) >= 14 for version in found)
 
 
 def float64_home(device: torch.device) -> torch.device:
