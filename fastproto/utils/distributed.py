@@ -38,19 +38,24 @@ def rank_and_world_size() -> tuple[int, int]:
     return 0, 1
 
 
-def my_runs(count: int, step: int) -> Iterator[tuple[int, int]]:
-    """Yield this rank's share of 0..count, as (first, last) runs of at most `step`."""
+def rank_chunks(count: int, step: int) -> Iterator[tuple[int, int]]:
+    """Yield this rank's share of 0..count, as (first, last) chunks of at most `step`."""
     rank, size = rank_and_world_size() if _spreading.get() else (0, 1)
     begin, end = count * rank // size, count * (rank + 1) // size
     return ((first, min(first + step, end)) for first in range(begin, end, step))
+
+
+my_runs = rank_chunks
 
 
 def sum_over_ranks(*tensors: Tensor) -> None:
     """Replace each tensor by its sum over the ranks that share the work."""
     if not _spreading.get() or rank_and_world_size()[1] == 1:
         return
+    # However the group was asked for, this reads as "cuda:nccl" or "cpu:gloo,cuda:nccl".
+    served = [pair.partition(":")[0] for pair in dist.get_backend_config().split(",")]
     for tensor in tensors:
-        carried = tensor.cuda() if dist.get_backend() == "nccl" else tensor
+        carried = tensor if tensor.device.type in served else tensor.to(served[0])
         dist.all_reduce(carried)
         tensor.copy_(carried)
 
