@@ -237,7 +237,7 @@ def test_a_query_on_its_prototype_has_a_finite_gradient(device, shots):
         return fp.prototypical_logits(s, asked.repeat(shots), q, distance="euclidean")
 
     output, *gradients = with_gradients(logits, query.repeat(shots, 1), query)
-    assert output.diagonal().abs().max() < 1e-6
+    assert output.diagonal().abs().max() <= (1e-6 if shots == 3 else 0)
     assert all(gradient.abs().max() < 3 for gradient in gradients)
 
 

@@ -5,7 +5,7 @@ does. Tracers get the registered ops, and what needs a differentiable backward g
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -129,8 +129,12 @@ def _forward_op(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     batch = make_batch(*arguments)
     accuracy = batch.support.new_zeros((), dtype=batch.real_dtype)
     # An op's outputs must not hold stray memory, so the saved state starts as zeros.
-    saved, output = accuracy.new_zeros(batch.layout.size), batch.new_output()
-    _kernels_for(batch).forward(batch, saved, output, accuracy)
+    saved, backend = accuracy.new_zeros(batch.layout.size), backend_for(accuracy.device)
+    if not isinstance(backend, LossKernels):
+        output, measured = _run_reference(batch)
+        return output, accuracy if measured is None else measured, saved
+    output = batch.new_output()
+    backend.forward(batch, saved, output, accuracy)
     return output, accuracy, saved
 
 
@@ -149,7 +153,8 @@ def _(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
 )
 def _backward_op(grad: Tensor, saved: Tensor, wanted: list[bool], *arguments: Any) -> list[Tensor]:
     batch = make_batch(*arguments)
-    gradients = _kernel_gradients(_kernels_for(batch), batch, saved, grad, wanted)
+    backend = cast(LossKernels, backend_for(grad.device))  # or `_differentiate_op` would not call
+    gradients = _kernel_gradients(backend, batch, saved, grad, wanted)
     return [gradient for gradient in gradients if gradient is not None]
 
 
@@ -158,13 +163,6 @@ def _(grad: Tensor, saved: Tensor, wanted: list[bool], *arguments: Any) -> list[
     return [
         x.new_empty(x.shape) for x, is_wanted in zip(arguments, wanted, strict=False) if is_wanted
     ]
-
-
-def _kernels_for(batch: Batch) -> LossKernels:
-    backend = backend_for(batch.support.device)
-    if not isinstance(backend, LossKernels):
-        raise RuntimeError(f"fastproto's loss cannot be traced on the {backend.name} back end")
-    return backend
 
 
 def _set_up_op(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -179,7 +177,7 @@ def _differentiate_op(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor |
     batch, wanted = make_batch(*tensors, *ctx.settings), list(ctx.needs_input_grad[:3])
     if grad is None:
         gradients: Gradients = [None] * 3
-    elif _needs_reference(grad):
+    elif _needs_reference(grad) or not isinstance(backend_for(grad.device), LossKernels):
         gradients = _reference_gradients(batch, grad, wanted)
     else:
         found = iter(_backward_op(grad, saved, wanted, *batch[:ARGUMENTS]))

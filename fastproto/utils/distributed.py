@@ -38,9 +38,13 @@ def rank_and_world_size() -> tuple[int, int]:
     return 0, 1
 
 
+def _rank_and_sharers() -> tuple[int, int]:
+    return rank_and_world_size() if _spreading.get() else (0, 1)
+
+
 def rank_chunks(count: int, step: int) -> Iterator[tuple[int, int]]:
     """Yield this rank's share of 0..count, as (first, last) chunks of at most `step`."""
-    rank, size = rank_and_world_size() if _spreading.get() else (0, 1)
+    rank, size = _rank_and_sharers()
     begin, end = count * rank // size, count * (rank + 1) // size
     return ((first, min(first + step, end)) for first in range(begin, end, step))
 
@@ -50,7 +54,7 @@ my_runs = rank_chunks
 
 def sum_over_ranks(*tensors: Tensor) -> None:
     """Replace each tensor by its sum over the ranks that share the work."""
-    if not _spreading.get() or rank_and_world_size()[1] == 1:
+    if _rank_and_sharers()[1] == 1:
         return
     # However the group was asked for, this reads as "cuda:nccl" or "cpu:gloo,cuda:nccl".
     served = [pair.partition(":")[0] for pair in dist.get_backend_config().split(",")]
@@ -58,6 +62,14 @@ def sum_over_ranks(*tensors: Tensor) -> None:
         carried = tensor if tensor.device.type in served else tensor.to(served[0])
         dist.all_reduce(carried)
         tensor.copy_(carried)
+
+
+def gather_from_ranks(value: T) -> list[T]:
+    """Return the value of each rank that shares the work."""
+    values = [value] * _rank_and_sharers()[1]
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
 
 
 def choose_device(asked: str | torch.device | None) -> torch.device:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fastproto.kernels.batch import Batch
-from fastproto.kernels.gpu import loss_backward, loss_forward, sample, score
+from fastproto.kernels.gpu import loss_backward, loss_forward, products, sample, score
 from fastproto.kernels.gpu.descent import train_heads
 from fastproto.kernels.operands import ClassTensors, Gradients, Plan, Table, Workload
 from fastproto.kernels.reference import LossKernels
@@ -12,7 +12,10 @@ from fastproto.kernels.reference_descent import Descent
 
 
 class TritonBackend(LossKernels):
-    name = "Triton"
+    def __init__(self, capability: tuple[int, int] = (8, 0)) -> None:
+        # Triton leaves the tensor cores of older cards, such as the T4 and the V100, unused.
+        self._tensor_cores = capability >= (8, 0)
+        self.name = "Triton" if self._tensor_cores else "Triton without tensor cores"
 
     def plan(self, work: Workload, dim: int) -> Plan:
         _, ways, shots, queries, *_ = work
@@ -44,7 +47,17 @@ class TritonBackend(LossKernels):
         predictions: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         with torch.cuda.device_of(query):
-            return score.score_episodes(table, pool, support, query, shots, predictions)
+            return score.score_episodes(
+                table, pool, support, query, shots, predictions, self._tensor_cores
+            )
+
+    def episode_products(
+        self, table: Tensor, pool: Tensor, support: Tensor, query: Tensor, centred: bool
+    ) -> tuple[Tensor, Tensor]:
+        if not support.numel():  # at shot 0 there is nothing to multiply
+            return super().episode_products(table, pool, support, query, centred)
+        with torch.cuda.device_of(support):
+            return products.episode_products(table, pool, support, query, centred)
 
     def forward(self, batch: Batch, saved: Tensor, output: Tensor, accuracy: Tensor | None) -> None:
         with torch.cuda.device_of(saved):

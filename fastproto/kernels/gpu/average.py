@@ -4,7 +4,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastproto.kernels.gpu.tiles import ceil_div, load_centred, locate_rows, power_of_two, tile_size
+from fastproto.kernels.gpu.tiles import (
+    OPTIONS,
+    ceil_div,
+    load_centred,
+    locate_rows,
+    power_of_two,
+    tile_size,
+)
 
 
 def average_supports(
@@ -34,6 +41,7 @@ def average_supports(
         SLOTS=4,
         DEPTH=depth,
         num_warps=max(1, depth // 128),
+        **OPTIONS,
     )
 
 

@@ -22,13 +22,13 @@ from fastproto.kernels.gpu.loss_state import (
     SIZES,
     SQEUCLIDEAN,
     inverse_norm,
+    invert_temperature,
     load_less_centre,
     product,
-    read_coldness,
     read_labels,
     row_steps,
 )
-from fastproto.kernels.gpu.tiles import ceil_div, load_rows, tile_size
+from fastproto.kernels.gpu.tiles import OPTIONS, ceil_div, load_rows, tile_size
 from fastproto.kernels.operands import Gradients
 
 _ROWS = 32
@@ -43,7 +43,7 @@ def backward(batch: Batch, saved: Tensor, grad: Tensor, gradients: Gradients) ->
         batch.query, *row_steps(batch.query), batch.support_labels, batch.query_labels,
         batch.learned_temperature, batch.temperature, saved, grad, *gradients, dim, episodes,
         batch.ways, supports, queries, *batch.layout, MODE=batch.mode, METRIC=batch.metric,
-        ROWS=_ROWS, WAYS=tile_ways, DEPTH=depth, num_stages=2,
+        ROWS=_ROWS, WAYS=tile_ways, DEPTH=depth, num_stages=2, **OPTIONS,
     )  # fmt: skip
 
 
@@ -64,8 +64,15 @@ def _differentiate(
     channels = block * DEPTH + tl.arange(0, DEPTH)
     centre, means = saved + episode * width, saved + means_at + episode * ways * width
     classes = saved + classes_at + episode * 2 * ways
-    coldness = read_coldness(learned, temperature, real)
-    state = (saved + queries_at, saved + values_at, saved + totals_at, classes, grad, coldness)
+    inverse_temperature = invert_temperature(learned, temperature, real)
+    state = (
+        saved + queries_at,
+        saved + values_at,
+        saved + totals_at,
+        classes,
+        grad,
+        inverse_temperature,
+    )
 
     if tile < class_tiles:
         if support_grad is not None:
@@ -95,7 +102,7 @@ def _differentiate(
         number = (tile - class_tiles) * ROWS + tl.arange(0, ROWS)
         label = read_labels(labels, episode, number, queries)
         by_query = tl.zeros((ROWS, DEPTH), real)
-        pull, warming = tl.zeros((ROWS,), real), tl.zeros((ROWS,), real)
+        pull, by_temperature = tl.zeros((ROWS,), real), tl.zeros((ROWS,), real)
         for first in range(0, ways, WAYS):
             way = first + tl.arange(0, WAYS)
             couplings, on_queries, _, on_temperature = _couplings(
@@ -105,10 +112,10 @@ def _differentiate(
                 couplings, load_rows(means + way * width, way < ways, channels, dim, real)
             )
             pull += tl.sum(on_queries, 1)
-            warming += tl.sum(on_temperature, 1)
+            by_temperature += tl.sum(on_temperature, 1)
         place = episode * queries + number
         if temperature_grad is not None:
-            tl.store(temperature_grad + place, warming, (number < queries) & (block == 0))
+            tl.store(temperature_grad + place, by_temperature, (number < queries) & (block == 0))
         if query_grad is not None:
             if METRIC != SQEUCLIDEAN or MODE == LOGITS:  # otherwise a is zero, and q is not read
                 rows = query + episode * episode_step + number.to(tl.int64) * row_step
@@ -124,14 +131,14 @@ def _couplings(
     state, episode, number, label, way, queries, ways, MODE: tl.constexpr, METRIC: tl.constexpr
 ):
     """Return A, and the terms of a, of b and of the temperature's gradient: [queries, ways]."""
-    per_query, all_values, totals, classes, grad, coldness = state
+    per_query, all_values, totals, classes, grad, inverse_temperature = state
     per_query += episode * 3 * queries + number
     present = label != PADDING
     inside = present[:, None] & (tl.load(classes + way, way < ways, 0.0) > 0)[None, :]
     cells = (episode * queries + number)[:, None] * ways + way[None, :]
     values = tl.load(all_values + cells, inside, 0.0)
     if MODE == LOGITS:
-        slopes = tl.load(grad + cells, inside, 0.0)
+        gradients = tl.load(grad + cells, inside, 0.0)
         distances = values + 1.0 if METRIC == COSINE else values
     else:
         if MODE == LOSSES:
@@ -141,30 +148,31 @@ def _couplings(
         distances = tl.where(
             inside, values - tl.load(per_query + queries, present, 0.0)[:, None], 0.0
         )
-        shares = (
-            tl.exp(-distances * coldness) / tl.load(per_query + 2 * queries, present, 1.0)[:, None]
+        probabilities = (
+            tl.exp(-distances * inverse_temperature)
+            / tl.load(per_query + 2 * queries, present, 1.0)[:, None]
         )
         is_own = (way[None, :] == label[:, None]).to(values.dtype)
-        slopes = tl.where(inside, (shares - is_own) * upstream, 0.0)
-    slopes *= coldness
+        gradients = tl.where(inside, (probabilities - is_own) * upstream, 0.0)
+    gradients *= inverse_temperature
 
     length = tl.load(per_query, present, 1.0)[:, None]
     if METRIC == COSINE:
         scale = inverse_norm(length)
         mean_scale = inverse_norm(tl.load(classes + ways + way, way < ways, 1.0))[None, :]
-        couplings = slopes * scale * mean_scale
-        on_queries = slopes * values * scale * scale
-        on_means = slopes * values * mean_scale * mean_scale
+        couplings = gradients * scale * mean_scale
+        on_queries = gradients * values * scale * scale
+        on_means = gradients * values * mean_scale * mean_scale
     else:
         if METRIC == EUCLIDEAN:
             # A distance within rounding of zero has no direction, and gets the subgradient 0.
             rounding: tl.constexpr = 2.0**-50 if values.dtype == tl.float64 else 2.0**-21
             touching = values <= rounding * tl.sqrt(length)
-            couplings = tl.where(touching, 0.0, slopes / tl.where(touching, 1.0, values))
+            couplings = tl.where(touching, 0.0, gradients / tl.where(touching, 1.0, values))
         else:
-            couplings = 2.0 * slopes
+            couplings = 2.0 * gradients
         on_queries, on_means = -couplings, -couplings
-    return couplings, on_queries, on_means, slopes * coldness * distances
+    return couplings, on_queries, on_means, gradients * inverse_temperature * distances
 
 
 @triton.jit

@@ -16,16 +16,23 @@ from fastproto.kernels.gpu.loss_state import (
     SIZES,
     SQEUCLIDEAN,
     inverse_norm,
+    invert_temperature,
     load_less_centre,
     product,
-    read_coldness,
     read_labels,
     row_steps,
 )
-from fastproto.kernels.gpu.tiles import ceil_div, load_rows, partial_squares, tile_size
+from fastproto.kernels.gpu.tiles import (
+    OPTIONS,
+    ceil_div,
+    leading_bits,
+    load_rows,
+    partial_squares,
+    tile_size,
+)
 
 # `debug` keeps device_assert; it would also check every integer operation for overflow.
-_ASSERTING = {"debug": True, "sanitize_overflow": False}
+_ASSERTING = {**OPTIONS, "debug": True, "sanitize_overflow": False}
 
 
 def forward(batch: Batch, saved: Tensor, output: Tensor, accuracy: Tensor | None) -> None:
@@ -75,12 +82,13 @@ def _average_classes(
         mine = (label >= tile * WAYS) & (label < tile * WAYS + WAYS)
         rows = load_rows(support + slot.to(tl.int64) * row_step, mine, channels, dim, real)
         member = (way[:, None] == label[None, :]).to(real)
-        sums += product(member, rows - centre[None, :])
+        sums += _sum_by_class(member, rows - centre[None, :])
         counts += member
     tl.device_assert(tl.sum(strays.to(tl.int32)) == 0, "support_labels is outside 0..ways-1")
 
     count = tl.sum(counts, 1)
-    means = sums / tl.maximum(count, 1.0)[:, None]
+    divisor = tl.broadcast_to(tl.maximum(count, 1.0)[:, None], sums.shape)
+    means = sums / divisor if real == tl.float64 else tl.div_rn(sums, divisor)  # `/` is 2 ulp off
     place = (episode * ways + way)[:, None]
     inside = (way < ways)[:, None] & (channels < dim)[None, :]
     if output is None:
@@ -91,6 +99,20 @@ def _average_classes(
     if tl.program_id(1) == 0:
         tl.store(saved + classes_at + episode * 2 * ways + way, count, way < ways)
         tl.store(saved + totals_at + 1, 0.0, tl.program_id(0) == 0)
+
+
+@triton.jit
+def _sum_by_class(member, rows):
+    """Return member @ rows from every bit of the rows, so that a lone support is its own mean."""
+    if rows.dtype == tl.float64:
+        sums = product(member, rows)
+    else:
+        high = leading_bits(rows)
+        middle = leading_bits(rows - high)
+        sums = tl.dot(member, rows - high - middle, input_precision="tf32")
+        sums = tl.dot(member, middle, sums, input_precision="tf32")
+        sums = tl.dot(member, high, sums, input_precision="tf32")
+    return sums
 
 
 @triton.jit
@@ -123,12 +145,12 @@ def _score_queries(
     present = label != PADDING
     rows = query + episode * episode_step + number.to(tl.int64) * row_step
     centre, classes = saved + episode * width, saved + classes_at + episode * 2 * ways
-    coldness = read_coldness(learned, temperature, real)
-    tl.device_assert(coldness > 0, "temperature must be positive")
+    inverse_temperature = invert_temperature(learned, temperature, real)
+    tl.device_assert(inverse_temperature > 0, "temperature must be positive")
 
     length, shift = tl.zeros((ROWS,), real), tl.zeros((ROWS,), real)
     own, mass = tl.zeros((ROWS,), real), tl.zeros((ROWS,), real)
-    nearest, guess = tl.full((ROWS,), float("inf"), real), tl.zeros((ROWS,), tl.int32)
+    nearest, prediction = tl.full((ROWS,), float("inf"), real), tl.zeros((ROWS,), tl.int32)
     known, supported = tl.zeros((ROWS,), tl.int32), 0
     for first_way in range(0, ways, WAYS):
         way = first_way + tl.arange(0, WAYS)
@@ -155,7 +177,9 @@ def _score_queries(
         tl.store(saved + values_at + cells, values, inside)
         if MODE == LOGITS:
             tl.store(
-                output + cells, -(values + 1.0 if METRIC == COSINE else values) * coldness, inside
+                output + cells,
+                -(values + 1.0 if METRIC == COSINE else values) * inverse_temperature,
+                inside,
             )
         else:
             is_own = (way[None, :] == label[:, None]) & exists[None, :]
@@ -164,10 +188,12 @@ def _score_queries(
             supported += tl.sum(exists.to(tl.int32))
             least = tl.min(values, 1)
             first_least = tl.min(tl.where(values == least[:, None], way[None, :], ways), 1)
-            guess = tl.where(least < nearest, first_least, guess)
+            prediction = tl.where(least < nearest, first_least, prediction)
             least = tl.minimum(least, nearest)
-            weights = tl.where(exists[None, :], tl.exp((least[:, None] - values) * coldness), 0.0)
-            mass *= tl.where(least == nearest, 1.0, tl.exp((least - nearest) * coldness))
+            weights = tl.where(
+                exists[None, :], tl.exp((least[:, None] - values) * inverse_temperature), 0.0
+            )
+            mass *= tl.where(least == nearest, 1.0, tl.exp((least - nearest) * inverse_temperature))
             mass += tl.sum(weights, 1)
             nearest = least
 
@@ -181,10 +207,10 @@ def _score_queries(
         tl.device_assert((supported > 1) | (counted == 0), "support_labels holds one class")
         tl.store(per_query + queries, nearest, present)
         tl.store(per_query + 2 * queries, mass, present)
-        losses = tl.where(present, (own - nearest) * coldness + tl.log(mass), 0.0)
+        losses = tl.where(present, (own - nearest) * inverse_temperature + tl.log(mass), 0.0)
         if MODE == LOSSES:
             tl.store(output + episode * queries + number, losses, number < queries)
-        correct = tl.sum((guess == label).to(tl.int32))
+        correct = tl.sum((prediction == label).to(tl.int32))
         _reduce(
             saved + partials_at,
             saved + totals_at,

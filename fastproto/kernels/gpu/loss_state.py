@@ -41,7 +41,7 @@ def inverse_norm(squared):
 
 
 @triton.jit
-def read_coldness(learned, temperature, real: tl.constexpr):
+def invert_temperature(learned, temperature, real: tl.constexpr):
     """Return 1 / temperature."""
     given = tl.full((), temperature, tl.float64) if learned is None else tl.load(learned)
     return (1.0 / given.to(tl.float64)).to(real)

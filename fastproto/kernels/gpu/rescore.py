@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastproto.kernels.gpu.tiles import ceil_div, load_rows, locate_rows
+from fastproto.kernels.gpu.tiles import OPTIONS, ceil_div, load_rows, locate_rows
 
 GROUP = tl.constexpr(8)  # adjacent queries that are rescored together
 _CELLS = 32
@@ -22,8 +22,9 @@ def rescore(
     """Add the groups that a scoring kernel flagged to its outputs. The arguments are its own."""
     cells = outputs[0].numel()
     _rescore[(ceil_div(cells, _CELLS),)](
-        *arrays, *outputs, shot_list, cells, *sizes, tile_rows, CELLS=_CELLS, DEPTH=256, num_warps=8
-    )
+        *arrays, *outputs, shot_list, cells, *sizes, tile_rows,
+        CELLS=_CELLS, DEPTH=256, num_warps=8, **OPTIONS,
+    )  # fmt: skip
 
 
 @triton.jit(
@@ -48,13 +49,13 @@ def _rescore(
                 number = cell % tiles * tile_rows + group * GROUP + tl.arange(0, GROUP)
                 slot, label = episode * ways * queries + number, number // queries
                 rows, present = locate_rows(pool, pool_stride, query + slot, label < ways)
-                guess, losses = _score_exactly(
+                prediction, losses = _score_exactly(
                     table, stride, dim, rows, present, label,
                     support + episode * ways * supports, ways, supports, k, DEPTH,
                 )  # fmt: skip
                 if predictions is not None:
-                    tl.store(predictions + slot * shots + shot, guess, present)
-                right += tl.sum((present & (guess == label)).to(tl.int32))
+                    tl.store(predictions + slot * shots + shot, prediction, present)
+                right += tl.sum((present & (prediction == label)).to(tl.int32))
                 total += tl.sum(tl.where(present, losses, 0.0))
         tl.debug_barrier()  # every thread has read the cell before one of them writes it
         tl.store(correct + cell, right)
@@ -69,12 +70,12 @@ def _score_exactly(
 ):
     best = tl.full((GROUP,), float("inf"), tl.float64)
     own, mass = tl.zeros((GROUP,), tl.float64), tl.zeros((GROUP,), tl.float64)
-    guess = tl.zeros((GROUP,), tl.int32)
+    prediction = tl.zeros((GROUP,), tl.int32)
     for way in range(ways):
-        numbers, count = support + way * supports, tl.zeros((), tl.int32)
+        indices, count = support + way * supports, tl.zeros((), tl.int32)
         for first in range(0, k, GROUP):
             slot = first + tl.arange(0, GROUP)
-            count += tl.sum((tl.load(numbers + slot, slot < k, -1) >= 0).to(tl.int32))
+            count += tl.sum((tl.load(indices + slot, slot < k, -1) >= 0).to(tl.int32))
         wide_k = count.to(tl.float64)
         distance = tl.zeros((GROUP,), tl.float64)
         for start in range(0, dim, DEPTH):
@@ -82,16 +83,16 @@ def _score_exactly(
             sums = tl.zeros((GROUP, DEPTH), tl.float64)
             for first in range(0, k, GROUP):
                 slot = first + tl.arange(0, GROUP)
-                rows, held = locate_rows(table, stride, numbers + slot, slot < k)
+                rows, held = locate_rows(table, stride, indices + slot, slot < k)
                 sums += load_rows(rows, held, channels, dim, tl.float64)
             # k * query against the sums keeps exact ties exact, which dividing by k would not.
             scaled = wide_k * load_rows(query_rows, present, channels, dim, tl.float64)
             difference = scaled - tl.sum(sums, 0)[None, :]
             distance += tl.sum(difference * difference, 1)
         distance /= wide_k * wide_k
-        guess = tl.where(distance < best, way, guess)
+        prediction = tl.where(distance < best, way, prediction)
         own = tl.where(label == way, distance, own)
         nearest = tl.minimum(best, distance)
         mass = mass * tl.exp(nearest - best) + tl.exp(nearest - distance)
         best = nearest
-    return guess, own - best + tl.log(mass)
+    return prediction, own - best + tl.log(mass)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastproto.kernels.gpu.tiles import ceil_div
+from fastproto.kernels.gpu.tiles import OPTIONS, ceil_div
 from fastproto.kernels.operands import ClassTensors
 
 _DECKS, _SLOTS = 32, 32
@@ -30,6 +30,7 @@ def sample_episodes(
         queries,
         DECKS=_DECKS,
         SLOTS=_SLOTS,
+        **OPTIONS,
     )
 
 

@@ -16,13 +16,14 @@ from fastproto.kernels.gpu.average import average_supports
 from fastproto.kernels.gpu.rescore import rescore
 from fastproto.kernels.gpu.softmax import add_classes, start_softmax, store_totals
 from fastproto.kernels.gpu.tiles import (
+    OPTIONS,
     ceil_div,
+    leading_bits,
     load_centred,
     load_rows,
     locate_rows,
     partial_squares,
     power_of_two,
-    split,
     split_product,
     tile_size,
 )
@@ -40,10 +41,11 @@ def score_episodes(
     query: Tensor,
     shots: tuple[int, ...],
     predictions: Tensor | None,
+    tensor_cores: bool,
 ) -> tuple[Tensor, Tensor]:
     episodes, ways, queries = query.shape
     rows, dim = table.rows, table.rows.shape[1]
-    tile_rows = tile_size(ways * queries, 64, 128)
+    tile_rows = tile_size(ways * queries, 64, 128 if tensor_cores else 64)
     tiles = ceil_div(ways * queries, tile_rows)
     shot_list = _on_device(shots, query.device)
     correct = query.new_empty((len(shots), episodes, tiles), dtype=torch.int32)
@@ -53,12 +55,15 @@ def score_episodes(
     arrays = (rows, rows.stride(0), pool.rows, pool.rows.stride(0), dim, support, query)
     outputs = (correct, loss, doubts, predictions)
     sizes = (exponent, episodes, ways, len(shots), shots[-1], queries)
-    depth = 16 if rows.dtype == torch.float64 else 32  # the same bytes of shared memory
-    tiling = {"ROWS": tile_rows, "DEPTH": depth, "num_warps": tile_rows // 16, "num_stages": 3}
+    # float64 rows, and products without tensor cores, need the room of twice as many channels.
+    depth = 32 if tensor_cores and rows.dtype != torch.float64 else 16
+    warps = tile_rows // 16 if tensor_cores else 8
+    tiling = {"ROWS": tile_rows, "DEPTH": depth, "num_warps": warps, "num_stages": 3, **OPTIONS}
 
-    # With one channel the compiler drops the first kernel's loop, and then runs out of registers.
-    if ways * shots[-1] <= _SUPPORTS.value and ways <= 32 and dim > 1:
-        tile_ways = tile_size(ways, 8, 32)
+    # The first kernel spends products to save a pass over memory, which pays on tensor cores. It
+    # runs out of registers with more ways, or with one channel, where the compiler drops its loop.
+    if tensor_cores and ways * shots[-1] <= _SUPPORTS.value and ways <= 16 and dim > 1:
+        tile_ways = tile_size(ways, 8, 16)
         tiling["num_warps"] = 8  # the Gram matrix would not fit in the registers of four
         _score_supports[(episodes * tiles,)](
             *arrays, *outputs, shot_list, *sizes, WAYS=tile_ways, SHOTS=32 // tile_ways, **tiling
@@ -79,6 +84,7 @@ def score_episodes(
                 *sizes,
                 WAYS=tile_ways,
                 SHOTS=tile_shots,
+                TENSOR_CORES=tensor_cores,
                 **tiling,
             )
     rescore(arrays, outputs, shot_list, sizes[1:], tile_rows)
@@ -127,9 +133,9 @@ def _score_supports(
     for start in range(0, dim, DEPTH):
         channels = start + tl.arange(0, DEPTH)
         centred = load_centred(query_rows, present, centre, channels, dim, scale)
-        parts = split(load_centred(support_rows, used, centre, channels, dim, scale))
-        products += split_product(split(centred), parts)
-        gram += split_product(parts, parts)
+        others = load_centred(support_rows, used, centre, channels, dim, scale)
+        products += split_product(centred, others)
+        gram += split_product(others, others)
         squares += partial_squares(centred)
 
     length, unit = tl.sum(squares, 1), (1.0 / (scale * scale)).to(tl.float32)
@@ -151,7 +157,7 @@ def _score_supports(
 @triton.jit
 def _sum_members(values, member):
     """Return values @ member for a matrix of zeros and ones, from two parts that tf32 holds."""
-    high = (values.to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
+    high = leading_bits(values)
     total = tl.dot(values - high, member, input_precision="tf32")
     return tl.dot(high, member, total, input_precision="tf32")
 
@@ -162,6 +168,7 @@ def _score_prototypes(
     prototypes, first,  # [episodes from `first` on, ways, shots, dim]
     exponent, episodes, ways, shots, supports, queries,
     ROWS: tl.constexpr, WAYS: tl.constexpr, SHOTS: tl.constexpr, DEPTH: tl.constexpr,
+    TENSOR_CORES: tl.constexpr,
 ):  # fmt: skip
     """Multiply by ready prototypes, a tile of classes at a time, with a running softmax."""
     episode, place, query_rows, present, label = _locate_tile(
@@ -186,7 +193,11 @@ def _score_prototypes(
             channels = start + tl.arange(0, DEPTH)
             centred = load_centred(query_rows, present, centre, channels, dim, scale)
             means = load_rows(rows, used, channels, dim, tl.float32)
-            products += split_product(split(centred), split(means))
+            if TENSOR_CORES:
+                products += split_product(centred, means)
+            else:
+                # Triton would turn `+=` into one long sum, whose error grows with the dimension.
+                products -= tl.dot(centred, tl.trans(-means), input_precision="ieee")
             squares += partial_squares(centred)
             sizes += partial_squares(means)
         scores = tl.sum(sizes, 1)[None, :] - 2.0 * products

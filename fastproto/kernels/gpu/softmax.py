@@ -17,7 +17,7 @@ def start_softmax(ROWS: tl.constexpr, SHOTS: tl.constexpr):
 
 
 @triton.jit
-def add_classes(state, scores, label, first_way, ways, unit, GUESS: tl.constexpr):
+def add_classes(state, scores, label, first_way, ways, unit, PREDICT: tl.constexpr):
     """Take in scores [ROWS, WAYS * SHOTS] from `first_way` on. A score of 1 is `unit` apart."""
     own, rival, mass, rival_way, runner = state
     WAYS: tl.constexpr = scores.shape[1] // own.shape[1]
@@ -27,7 +27,7 @@ def add_classes(state, scores, label, first_way, ways, unit, GUESS: tl.constexpr
     is_other = (way < ways) & ~is_own
     others = tl.where(is_other, scores, 1e30)
     least = tl.min(others, 1)
-    if GUESS:
+    if PREDICT:
         found = tl.min(tl.where(others == least[:, None, :], way, ways), 1)
         next_least = tl.min(tl.where(way == found[:, None, :], 1e30, others), 1)
         runner = tl.minimum(tl.maximum(rival, least), tl.minimum(runner, next_least))
@@ -51,9 +51,9 @@ def store_totals(state, length, present, label, unit, outputs, predictions, plac
     doubtful = _in_doubt(own, rival, length[:, None], unit) | ~(tl.abs(odds) < 1e35)
     if predictions is not None:
         doubtful |= (rival < own) & ~(runner - rival > _error(runner, length[:, None]))
-        guess = tl.where(own < rival, label[:, None], rival_way)
+        prediction = tl.where(own < rival, label[:, None], rival_way)
         there = present[:, None] & wanted[None, :]
-        tl.store(predictions + slot[:, None] * shots + shot[None, :], guess, there)
+        tl.store(predictions + slot[:, None] * shots + shot[None, :], prediction, there)
     flags = (doubtful & present[:, None]).to(tl.int32)
     groups = tl.max(tl.reshape(flags, (ROWS // GROUP, GROUP, own.shape[1])), 1)
     bits = tl.sum(groups << tl.arange(0, ROWS // GROUP)[:, None], 0)

@@ -3,6 +3,9 @@
 import triton
 import triton.language as tl
 
+# Every launch passes these. The kernels count on fused multiply-adds, which Triton 3.10 turns off.
+OPTIONS = {"enable_fp_fusion": True}
+
 
 def ceil_div(count: int, step: int) -> int:
     # triton.cdiv goes through the constexpr machinery, which costs microseconds a call.
@@ -20,10 +23,10 @@ def power_of_two(exponent):
 
 
 @triton.jit
-def locate_rows(table, stride, numbers, wanted):
-    """Return a pointer to each row whose number is at `numbers`, and which of them are there."""
-    number = tl.load(numbers, wanted, -1)
-    return table + tl.maximum(number, 0) * stride, number >= 0
+def locate_rows(table, stride, indices, wanted):
+    """Return a pointer to each row whose index is at `indices`, and which of them are there."""
+    index = tl.load(indices, wanted, -1)
+    return table + tl.maximum(index, 0) * stride, index >= 0
 
 
 @triton.jit
@@ -55,16 +58,22 @@ def split(values):
 
 @triton.jit
 def split_product(a, b):
-    """Return a @ b.T from the parts that `split` gave.
+    """Return a @ b.T with float32's digits, from three products of float16 parts.
 
     Tensor cores truncate as they accumulate. So the small terms come first, and the caller adds
     each result to its own total, where the error would otherwise grow with the dimension.
     """
-    a_high, a_low = a
-    b_high, b_low = b
+    a_high, a_low = split(a)
+    b_high, b_low = split(b)
     total = tl.dot(a_low, tl.trans(b_high))
     total = tl.dot(a_high, tl.trans(b_low), total)
     return tl.dot(a_high, tl.trans(b_high), total)
+
+
+@triton.jit
+def leading_bits(values):
+    """Return the first 11 bits of float32 `values`, which a tf32 product takes without rounding."""
+    return (values.to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
 
 
 @triton.jit

@@ -1,0 +1,62 @@
+"""Triton kernels, and routes through them, that the tests of the public calls do not reach."""
+
+import pytest
+import torch
+from oracles import make_bank
+from torch.testing import assert_close
+
+from fastproto.kernels import Backend, Table
+from fastproto.kernels.reference_descent import Descent
+
+gpu = pytest.importorskip("fastproto.kernels.gpu")
+pytestmark = pytest.mark.parametrize("device", ["triton"], indirect=True)
+
+
+def draw_indices(count, *shape):
+    return torch.randint(count, shape, generator=torch.Generator().manual_seed(count))
+
+
+@pytest.mark.parametrize(
+    ("supports", "queries", "dim", "dtype", "centred"),
+    [
+        (50, 75, 48, torch.float32, True),
+        (70, 3, 21, torch.float64, False),
+        (5, 0, 1, torch.float16, True),
+        (1, 9, 40, torch.bfloat16, False),
+        (0, 4, 7, torch.float32, False),
+    ],
+)
+def test_episode_products_are_those_of_float64(device, supports, queries, dim, dtype, centred):
+    table = (make_bank(3, 30, dim + 3).flatten(0, 1) + 100).to(device, dtype)[:, 3:]
+    pool = (make_bank(2, 20, dim, seed=1).flatten(0, 1) + 100).to(device, dtype)
+    support, query = draw_indices(90, 2, supports), draw_indices(40, 2, queries)
+    operands = table, pool, support.to(device), query.to(device), centred
+    found = gpu.TritonBackend().episode_products(*operands)
+    assert_close(found, Backend().episode_products(*operands), rtol=1e-13, atol=1e-11)
+
+
+@pytest.mark.parametrize("cosine_scale", [0.0, 2.0])
+@pytest.mark.parametrize(("ways", "dim"), [(5, 27), (20, 142), (300, 11)])
+def test_heads_of_any_size_are_trained_as_the_reference_does(device, ways, dim, cosine_scale):
+    features, start = make_bank(2, 7, dim).to(device), make_bank(2, ways, dim + 1, seed=1) / dim
+    labels, order = draw_indices(ways, 2, 7).to(device), draw_indices(99, 2, 7).argsort().int()
+    moves = []
+    for backend in (gpu.TritonBackend(), Backend()):
+        weights, descent = start.to(device, copy=True), Descent(0.1, 0.9, 0.5, 0.01, cosine_scale)
+        backend.train_heads(features, labels, weights, order.to(device), descent)
+        moves.append(weights.cpu() - start)
+    assert_close(*moves, rtol=1e-4, atol=1e-5)
+
+
+def test_near_ties_follow_float64_without_tensor_cores(device):
+    # Class 0, far away, is the origin of the sums. Class 2 is class 1 moved by a float32 rounding.
+    rows = make_bank(1, 62, 512)[0].abs()
+    rows[0], rows[2] = -rows[0], rows[1] * (1 + 1e-7 * rows[2])
+    table, support = Table(rows.to(device), 10.0), torch.arange(3, device=device).view(1, 3, 1)
+    query = torch.arange(2, 62, device=device).view(1, 3, 20)
+    answers = []
+    for backend in (gpu.TritonBackend((7, 5)), Backend()):
+        predictions = query.new_empty((1, 3, 20, 1), dtype=torch.int32)
+        correct, loss = backend.score_episodes(table, table, support, query, (1,), predictions)
+        answers.append((predictions, correct.long(), loss))
+    assert_close(*answers, rtol=1e-5, atol=0)
