@@ -22,9 +22,9 @@ from .results.confusion import ByClass as ByClass
 from .results.result import Difference as Difference
 from .results.result import Result as Result
 from .training.backbones import build_backbone as build_backbone
-from .training.datasets import load_images as load_images
+from .embedding.datasets import load_images as load_images
 from .training.extraction import extract as extract
-from .training.images import ImageSet as ImageSet
+from .embedding.images import ImageSet as ImageSet
 from .training.loop import train as train
 from .training.runs import Run as Run
 from .training.runs import load_run as load_run

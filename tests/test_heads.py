@@ -11,8 +11,7 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils.parametrizations import weight_norm
 
 import fastproto as fp
-from fastproto.episodes.span import EpisodeRows, Supports
-from fastproto.heads.base import Draws
+from fastproto.episodes.rows import Draws, Support
 from fastproto.heads.baseline import batch_order, initial_weights
 from fastproto.kernels.linalg import algebra_for
 
@@ -50,11 +49,12 @@ def test_sgd_heads_take_the_steps_of_torch_sgd(device, head, dim):
     rows = make_bank(2 * 3, 5, dim).view(2, 3, 5, dim) + 1
     rows[0, 0, 1] = rows[0, 0, 0]
     parts = rows[:, :, :3].flatten(1, 2), rows[:, :, 3:].flatten(1, 2)
-    support, query = (EpisodeRows.holding(part.to(device)) for part in parts)
+    rows, query = (part.double().to(device) for part in parts)
     draws = Draws(5, torch.arange(2, device=device))
     labels = torch.tensor([[0, 0, 0, 1, 1, 1, 2, 2, 2], [0, 1, 1, 1, 1, 1, 1, 2, 2]])
-    logits = head.logits(Supports(support, labels.to(device), 3), query, draws).cpu()
-    order, starts = batch_order(draws, 8, support).cpu(), initial_weights(draws, query, 3).cpu()
+    support = Support(rows, labels.to(device), 3, draws=draws)
+    logits = head.logits(head.fit(support), query).cpu()
+    order, starts = batch_order(support, 8).cpu(), initial_weights(support).cpu()
     for e in range(2):
         given = parts[0][e].double(), labels[e], parts[1][e].double()
         assert_allclose(
@@ -63,12 +63,15 @@ def test_sgd_heads_take_the_steps_of_torch_sgd(device, head, dim):
 
 
 def test_heads_start_as_nn_linear_does():
-    query = EpisodeRows.holding(torch.zeros(500, 1, 25))
-    weights = initial_weights(Draws(0, torch.arange(500)), query, 4)
+    def start(episodes):
+        rows, labels = torch.zeros(len(episodes), 4, 25), torch.arange(4).expand(len(episodes), -1)
+        return initial_weights(Support(rows, labels, 4, draws=Draws(0, episodes)))
+
+    weights = start(torch.arange(500))
     assert 0.199 < weights.abs().max() < 0.2
     assert abs(weights.mean()) < 2e-3
     assert weights.var() == pytest.approx(0.04 / 3, rel=0.02)
-    assert torch.equal(initial_weights(Draws(0, torch.tensor([7])), query, 4)[0], weights[7])
+    assert torch.equal(start(torch.tensor([7]))[0], weights[7])
 
 
 @pytest.mark.parametrize("head", ["baseline", "baseline++"])
@@ -130,19 +133,19 @@ def test_eigenpairs_near_a_guess_are_right_whether_or_not_the_guess_is_good():
 
 
 @pytest.mark.parametrize("name", ["episode-est", "episode-est+l2", "episode-lda", "episode-lda+l2"])
-@pytest.mark.parametrize(("shots", "dim"), [(3, 40), (6, 9), (1, 20), (9, 60)])
-def test_per_episode_transforms_match_scipy(hardware, algebra, name, shots, dim):
+@pytest.mark.parametrize(("ways", "shots", "dim"), [(5, 3, 40), (5, 6, 9), (4, 1, 20), (2, 9, 60)])
+def test_per_episode_transforms_match_scipy(hardware, algebra, name, ways, shots, dim):
     bank = make_bank(dim=dim) + 1
-    result = fp.evaluate(bank.to(hardware), transform=name, ways=4, shots=shots, episodes=6)
+    result = fp.evaluate(bank.to(hardware), transform=name, ways=ways, shots=shots, episodes=6)
     scores = []
     for support, labels, query, truth in each_episode(bank, result, shots):
-        directions = literal_directions(name[8:11], support, labels, 3)
+        directions = literal_directions(name[8:11], support, labels, ways - 1)
         support, query = support @ directions.T, query @ directions.T
-        if name.endswith("l2"):
+        if name.endswith("l2") and ways >= 5:
             support, query = (
                 x / np.linalg.norm(x, axis=1, keepdims=True) for x in (support, query)
             )
-        logits = -cdist(query, support.reshape(4, shots, 3).mean(1), "sqeuclidean")
+        logits = -cdist(query, support.reshape(ways, shots, -1).mean(1), "sqeuclidean")
         scores.append(accuracy_and_loss(logits, truth))
     assert_result(result, scores, 1e-5)
 

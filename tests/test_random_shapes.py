@@ -6,9 +6,10 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from oracles import literal_loss, literal_stats, make_bank
 from scipy.spatial.distance import cdist
+from scipy.special import log_softmax
 
 import fastproto as fp
-from fastproto.kernels import Gathered, backend_for
+from fastproto.kernels import backend_for
 from fastproto.kernels.cpp import INSTRUCTION_SETS
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
@@ -80,20 +81,25 @@ def test_a_head_trained_by_sgd(draw, monkeypatch):
     assert_allclose(found.loss, expected.loss, rtol=1e-4)
 
 
-def test_products_and_mixtures_of_supports(draw):
-    table, _ = draw.rows(3, 1, 30, draw.size(1, 300))
-    episodes, count, columns = draw.size(1, 5), draw.size(1, 160), draw.size(1, 20)
-    numbers = torch.from_numpy(draw.rng.integers(len(table), size=(episodes, count)))
-    supports, backend = Gathered(table, numbers, draw.flip()), backend_for(table.device)
-    rows = table[numbers].double().numpy()
-    rows = rows - rows[:, :1] * supports.centred
-    directions, mixes = (draw.rng.normal(size=(episodes, columns, n)) for n in rows.shape[:0:-1])
-    for found, expected in [
-        (backend.multiply_supports(supports, None), rows @ rows.mT),
-        (backend.multiply_supports(supports, torch.from_numpy(directions)), rows @ directions.mT),
-        (backend.mix_supports(supports, torch.from_numpy(mixes)), mixes @ rows),
-    ]:
-        assert_allclose(found, expected, rtol=1e-12, atol=1e-12)
+def test_linear_heads(draw):
+    pool, _ = draw.rows(3, 1, 30, draw.size(1, 300))
+    episodes, shots, ways, queries = (draw.size(*x) for x in [(1, 4), (1, 5), (2, 90), (1, 60)])
+    query = torch.from_numpy(draw.rng.integers(-1, len(pool), size=(episodes, ways, queries)))
+    weight = draw.rng.normal(size=(episodes, shots, ways, pool.shape[1])) * draw.size(1, 30) / 9
+    bias = draw.rng.normal(size=weight.shape[:3])
+    weight[:, :, -1], bias[:, :, -1] = weight[:, :, 0], bias[:, :, 0] + 1e-9  # float32 sees a tie
+    centre = pool[:1].double().expand(episodes, -1)
+    predictions = torch.empty(*query.shape, shots, dtype=torch.int32)
+    correct, loss = backend_for(pool.device).score_linear(
+        pool, query, torch.from_numpy(weight), torch.from_numpy(bias), centre, predictions
+    )
+    rows = (pool[query].double() - centre[0]).numpy()
+    logits = np.einsum("ewqd,eskd->ewqsk", rows, weight) + bias[:, None, None]
+    filled, truth = query.numpy() >= 0, np.arange(ways)[:, None, None]
+    assert_array_equal(predictions[filled], logits.argmax(4)[filled])
+    assert_array_equal(correct.T, ((logits.argmax(4) == truth) & filled[..., None]).sum((1, 2)))
+    own = np.take_along_axis(log_softmax(logits, 4), truth[None, ..., None], 4)[..., 0]
+    assert_allclose(loss.T, -(own * filled[..., None]).sum((1, 2)), rtol=1e-5, atol=1e-5)
 
 
 def test_class_statistics(draw):

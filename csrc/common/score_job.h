@@ -16,6 +16,11 @@ struct ScoreJob {
   int32_t* correct;            // added to, [shots, episodes]
   double* loss;                // likewise, summed over the queries
   int32_t* predictions;        // out [episodes, ways, queries, shots], or null
+  const int32_t* truth;  // each query slot's way, ascending in an episode; null for the slot's own
+
+  int64_t way_of(int64_t episode, int64_t slot) const {
+    return truth ? truth[episode * ways * queries + slot] : slot / queries;
+  }
 };
 
 }  // namespace fastproto

@@ -61,6 +61,31 @@ void share_work(int64_t count, int threads, Worker worker) {
   if (failure) std::rethrow_exception(failure);
 }
 
+// Lets Ctrl-C end a long piece of work on every thread. Only the calling thread has a `poll`.
+class Interruption {
+ public:
+  Interruption(std::atomic<bool>& stop, void (*poll)()) : stop_(stop), poll_(poll) {}
+
+  // Whether to give up, after so much more work. The poll's own exception passes through.
+  bool after(int64_t work) {
+    if (poll_ && (done_ += work) > (1 << 20)) {
+      done_ = 0;
+      try {
+        poll_();
+      } catch (...) {
+        stop_ = true;
+        throw;
+      }
+    }
+    return stop_.load(std::memory_order_relaxed);
+  }
+
+ private:
+  std::atomic<bool>& stop_;
+  void (*const poll_)();
+  int64_t done_ = 0;
+};
+
 // Uninitialised memory on a cache-line boundary. A large buffer asks for huge pages, which spare
 // it most page faults and TLB misses.
 template <class T>

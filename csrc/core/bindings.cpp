@@ -16,7 +16,7 @@ Classes make_classes(Address members, Address starts, Address sizes, int64_t cou
 
 ScoreJob make_score_job(const Table& table, const Table& pool, Address support, Address query,
                         int64_t episodes, int64_t ways, int64_t queries, std::vector<int64_t> shots,
-                        Address correct, Address loss, Address predictions) {
+                        Address correct, Address loss, Address predictions, Address truth) {
   return {table,
           pool,
           at<int64_t>(support),
@@ -27,7 +27,8 @@ ScoreJob make_score_job(const Table& table, const Table& pool, Address support, 
           std::move(shots),
           at<int32_t>(correct),
           at<double>(loss),
-          at<int32_t>(predictions)};
+          at<int32_t>(predictions),
+          at<int32_t>(truth)};
 }
 
 template <auto kKernel, class Job>
@@ -94,17 +95,10 @@ void hash_rows(const Kernels& kernels, const Table& table, Address multipliers, 
   kernels.hash_rows(table, at<uint32_t>(multipliers), at<uint64_t>(hashes), threads);
 }
 
-void project(const Kernels& kernels, const Table& table, Address numbers, int64_t episodes,
-             int64_t rows, Address directions, int64_t columns, Address products, int threads) {
-  kernels.project({table, at<int64_t>(numbers), episodes, rows, at<float>(directions), columns,
-                   at<float>(products)},
-                  threads);
-}
-
-SpanJob make_span_job(const Table& table, Address numbers, int64_t episodes, int64_t rows,
-                      bool centred, Address given, int64_t count, Address output) {
-  return {table,   at<int64_t>(numbers), episodes, rows,
-          centred, at<double>(given),    count,    at<double>(output)};
+void score_linear(const Kernels& kernels, const ScoreJob& job, Address weight, Address bias,
+                  Address centre, int64_t part_slots, int threads) {
+  kernels.score_linear(job, {at<double>(weight), at<double>(bias), at<double>(centre), part_slots},
+                       threads);
 }
 
 void train_heads(const Kernels& kernels, Address features, Address weights, Address order,
@@ -112,10 +106,10 @@ void train_heads(const Kernels& kernels, Address features, Address weights, Addr
                  int threads) {
   const auto [episodes, rows, dim, ways, epochs] = sizes;
   const auto [rate, momentum, dampening, decay, cosine_scale] = descent;
-  kernels.train_heads(
-      {at<float>(features), at<float>(weights), at<int32_t>(order), at<int64_t>(labels), episodes,
-       rows, dim, ways, epochs, rate, momentum, dampening, decay, cosine_scale},
-      threads);
+  kernels.train_heads({at<float>(features), at<float>(weights), at<int32_t>(order),
+                       at<int64_t>(labels), episodes, rows, dim, ways, epochs, rate, momentum,
+                       dampening, decay, cosine_scale, raise_pending_signal},
+                      threads);
 }
 
 }  // namespace
@@ -124,19 +118,16 @@ PYBIND11_MODULE(_core, module) {
   py::class_<Table>(module, "Table").def(py::init(&make_table));
   py::class_<Classes>(module, "Classes").def(py::init(&make_classes));
   py::class_<ScoreJob>(module, "ScoreJob").def(py::init(&make_score_job));
-  py::class_<SpanJob>(module, "SpanJob").def(py::init(&make_span_job));
   py::class_<Kernels>(module, "Kernels", py::module_local())
       .def_readonly("name", &Kernels::name)
       .def("score_episodes", run<&Kernels::score_episodes, ScoreJob>, WithoutGil())
-      .def("multiply_supports", run<&Kernels::multiply_supports, SpanJob>, WithoutGil())
-      .def("mix_supports", run<&Kernels::mix_supports, SpanJob>, WithoutGil())
       .def("score_by_table", score_by_table, WithoutGil())
       .def("forward", forward, WithoutGil())
       .def("backward", backward, WithoutGil())
       .def("add_class_sums", add_class_sums, WithoutGil())
       .def("add_scatter", add_scatter, WithoutGil())
       .def("hash_rows", hash_rows, WithoutGil())
-      .def("project", project, WithoutGil())
+      .def("score_linear", score_linear, WithoutGil())
       .def("train_heads", train_heads, WithoutGil())
       .def("peak_magnitude", peak, WithoutGil());
   module.def("instruction_sets", [] { return supported(kAvx512, kAvx2, kBaseline); });

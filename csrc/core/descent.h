@@ -14,7 +14,8 @@ class HeadTrainer {
         products_(job.ways * kBatch),
         slopes_(job.ways * kBatch) {}
 
-  void train(int64_t first) {
+  // Gives up as soon as `interrupted` says so.
+  void train(int64_t first, Interruption& interrupted) {
     const int64_t size = job_.ways * (job_.dim + 1);
     gather(job_.features, first, job_.rows * job_.dim, features_);
     gather(job_.labels, first, job_.rows, labels_);
@@ -24,6 +25,7 @@ class HeadTrainer {
     for (const int32_t* order = job_.order; order < job_.order + job_.epochs * job_.rows;
          order += job_.rows) {
       for (int64_t at = 0; at < job_.rows; at += kBatch, intake = 1 - job_.dampening) {
+        if (interrupted.after(size)) return;
         step(order + at, std::min<int64_t>(kBatch, job_.rows - at), intake);
       }
     }
@@ -122,10 +124,13 @@ class HeadTrainer {
 };
 
 inline void train_heads(const DescentJob& job, int threads) {
+  std::atomic<bool> stop{false};
+  const auto caller = std::this_thread::get_id();
   share_work(ceil_div(job.episodes, kLanes), threads, [&](WorkQueue& queue) {
+    Interruption interrupted(stop, std::this_thread::get_id() == caller ? job.poll : nullptr);
     HeadTrainer trainer(job);
     for (int64_t group, end; queue.take(group, end);) {
-      for (; group < end; ++group) trainer.train(group * kLanes);
+      for (; group < end; ++group) trainer.train(group * kLanes, interrupted);
     }
   });
 }

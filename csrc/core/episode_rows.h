@@ -24,7 +24,8 @@ class EpisodeRows {
     for (int64_t way = 0, slot = 0; way < ways; ++way) {
       for (const int64_t end = slot + per_way; slot < end; ++slot) {
         if (query[slot] < 0) continue;
-        queries[found] = job_.pool.row<T>(query[slot]), labels[found] = way, slots[found++] = slot;
+        labels[found] = job_.truth ? job_.way_of(episode, slot) : way;
+        queries[found] = job_.pool.row<T>(query[slot]), slots[found++] = slot;
       }
     }
     count = found;

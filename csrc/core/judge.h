@@ -28,27 +28,28 @@ struct Panel {
   int64_t count;
 };
 
-// One thread's totals for the episode in hand.
-template <class T>
+// One thread's totals for the episode in hand. `Exact` rescores the queries that are in doubt.
+template <class Exact>
 class Judge {
  public:
-  explicit Judge(const ScoreJob& job)
+  template <class... More>
+  explicit Judge(const ScoreJob& job, const More&... more)
       : job_(job),
         shots_(job.shots.size()),
         most_factors_(100 / std::log2(job.ways)),
         margins_(shots_),
         tallies_(shots_),
-        rescorer_(job) {}
+        rescorer_(job, more...) {}
 
-  // `lengths` is |p|^2 [shots, ways], and `size` what else the rounding error scales with.
-  void start(int64_t episode, const float* lengths, float size) {
-    episode_ = episode, lengths_ = lengths, size_ = size;
+  // `lengths` is |p|^2 [shots, ways], and `size` what else the rounding error scales with. Threads
+  // that share an episode each take a `part`, whose totals follow those of the parts before it.
+  void start(int64_t episode, const float* lengths, float size, int64_t part = 0) {
+    totals_ = part * shots_ * job_.episodes + episode, lengths_ = lengths, size_ = size;
     const int64_t slots = job_.ways * job_.queries;
     predictions_ = job_.predictions ? job_.predictions + episode * slots * shots_ : nullptr;
     std::fill_n(&tallies_[0], shots_, Tally{Floats{}, Floats{}, splat(1)});
     factors_ = 0;
-    rescorer_.start(job_.support + episode * job_.ways * job_.shots.back(),
-                    job_.query + episode * slots, predictions_);
+    rescorer_.start(episode);
   }
 
   void add(const Panel& panel) {
@@ -62,7 +63,7 @@ class Judge {
   void finish() {
     take_logs();
     for (int64_t shot = 0; shot < shots_; ++shot) {
-      const int64_t at = shot * job_.episodes + episode_;
+      const int64_t at = shot * job_.episodes + totals_;
       job_.correct[at] += int32_t(sum_lanes(tallies_[shot].correct));
       job_.loss[at] += sum_lanes(tallies_[shot].loss);
       if (rescorer_.has_doubts(shot)) rescorer_.settle(shot, job_.correct[at], job_.loss[at]);
@@ -162,8 +163,8 @@ class Judge {
   const int64_t shots_, most_factors_;
   Buffer<Margin> margins_;
   Buffer<Tally> tallies_;
-  Rescorer<T> rescorer_;
-  int64_t episode_ = 0, factors_ = 0;
+  Exact rescorer_;
+  int64_t totals_ = 0, factors_ = 0;
   const float* lengths_ = nullptr;
   float size_ = 0;
   int32_t* predictions_ = nullptr;

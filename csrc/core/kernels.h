@@ -2,21 +2,10 @@
 #pragma once
 
 #include "../common/library.h"
+#include "../common/score_job.h"
 #include "batch.h"
 
 namespace fastproto {
-
-struct ScoreJob {
-  Table table,
-      pool;                // of the supports and of the queries, alike in type and width
-  const int64_t* support;  // [episodes, ways, max(shots)] row numbers, or -1 past the first
-  const int64_t* query;    // [episodes, ways, queries] row numbers, or -1
-  int64_t episodes, ways, queries;
-  std::vector<int64_t> shots;  // ascending
-  int32_t* correct;            // added to, [shots, episodes]
-  double* loss;                // likewise, summed over the queries
-  int32_t* predictions;        // out [episodes, ways, queries, shots], or null
-};
 
 // What scoring from a table of products needs besides.
 struct TableJob {
@@ -34,24 +23,12 @@ struct ScatterJob {
   double* total;           // added to, [dim, dim]; only its lower triangle is whole
 };
 
-struct ProjectJob {
-  Table table;
-  const int64_t* numbers;  // [episodes, rows]
-  int64_t episodes, rows;
-  const float* directions;  // [episodes, columns, dim padded to 16], on a 64-byte boundary
-  int64_t columns;
-  float* products;  // out [episodes, rows, columns]
-};
-
-// Each episode's supports in float64, if `centred` less the first of them.
-struct SpanJob {
-  Table table;
-  const int64_t* numbers;  // [episodes, rows]
-  int64_t episodes, rows;
-  bool centred;
-  const double* given;  // `count` rows for each episode
-  int64_t count;
-  double* output;
+// Each episode's linear heads, for which ScoreJob's supports and shots' sizes do not matter.
+struct LinearJob {
+  const double* weight;  // [episodes, shots, ways, dim]
+  const double* bias;    // [episodes, shots, ways], the logits at the centre
+  const double* centre;  // [episodes, dim], exact in the type in which rows are centred
+  int64_t part_slots;    // query slots for a thread to take; totals are [parts, shots, episodes]
 };
 
 struct DescentJob {
@@ -61,6 +38,7 @@ struct DescentJob {
   const int64_t* labels;  // [episodes, rows]
   int64_t episodes, rows, dim, ways, epochs;
   float rate, momentum, dampening, decay, cosine_scale;
+  void (*poll)();  // as in TableJob
 };
 
 struct Kernels {
@@ -73,9 +51,7 @@ struct Kernels {
   void (*add_class_sums)(const Table&, const int64_t* classes, double* sums, int threads);
   void (*add_scatter)(const ScatterJob&, int threads);
   void (*hash_rows)(const Table&, const uint32_t* multipliers, uint64_t* hashes, int threads);
-  void (*project)(const ProjectJob&, int threads);
-  void (*multiply_supports)(const SpanJob&, int threads);
-  void (*mix_supports)(const SpanJob&, int threads);
+  void (*score_linear)(const ScoreJob&, const LinearJob&, int threads);
   void (*train_heads)(const DescentJob&, int threads);
 };
 

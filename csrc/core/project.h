@@ -39,23 +39,3 @@ class RowProjector {
   GroupProduct<T> product_;
   Buffer<const T*> rows_;  // this group's, then those that follow it
 };
-
-// Each episode's rows times that episode's own directions.
-inline void project(const ProjectJob& job, int threads) {
-  const int64_t stride = round_up(job.table.dim, 16) / kLanes;
-  const Floats* directions = reinterpret_cast<const Floats*>(job.directions);
-  with_element_type(job.table.dtype, [&](auto element) {
-    using T = decltype(element);
-    const std::vector<Real<T>> origin(job.table.dim);
-    share_work(job.episodes, threads, [&](WorkQueue& queue) {
-      RowProjector<T> projector(job.table, origin.data(), job.columns);
-      for (int64_t episode, end; queue.take(episode, end);) {
-        for (; episode < end; ++episode) {
-          projector.project(job.numbers, episode * job.rows, (episode + 1) * job.rows,
-                            job.episodes * job.rows, directions + episode * job.columns * stride,
-                            stride, [&](int64_t i) { return job.products + i * job.columns; });
-        }
-      }
-    });
-  });
-}

@@ -114,7 +114,7 @@ class EpisodeScorer {
   Buffer<float> lengths_;       // |p|^2 [shots, ways]
   Buffer<double> centre_sum_;
   Buffer<Real<T>> centre_;
-  Judge<T> judge_;
+  Judge<Rescorer<T>> judge_;
 };
 
 inline void score_episodes(const ScoreJob& job, int threads) {

@@ -140,6 +140,13 @@ class TableScorer {
     }
   }
 
+  std::pair<int64_t, int64_t> slots_of(int64_t episode, int64_t way) const {
+    if (!job_.truth) return {way * job_.queries, (way + 1) * job_.queries};
+    const int32_t* truth = job_.truth + episode * job_.ways * job_.queries;
+    const auto [begin, end] = std::equal_range(truth, truth + job_.ways * job_.queries, way);
+    return {begin - truth, end - truth};
+  }
+
   // Scores the queries of one class that are in the block first..last.
   void judge(int64_t number, int64_t first, int64_t last) {
     // The class's columns, from a vector's boundary.
@@ -148,15 +155,15 @@ class TableScorer {
         round_up(std::min(queries_.starts[number + 1], last) - first - begin, kStrip);
     for_each_visit(number, [&](auto each) {
       const int64_t ways = job_.ways, queries = job_.queries, cells = shots_ * (ways - 1);
-      Judge<T> judge(job_);
+      Judge<Rescorer<T>> judge(job_);
       Buffer<float> means((shots_ + cells) * width + kLanes);
       Buffer<Floats> products(cells);
-      Buffer<int64_t> slots(queries);
-      Buffer<int32_t> columns(queries + kLanes);
+      Buffer<int64_t> slots(job_.truth ? ways * queries : queries);
+      Buffer<int32_t> columns((job_.truth ? ways * queries : queries) + kLanes);
       each([&](int64_t episode, int64_t way) {
         const int64_t* query = job_.query + episode * ways * queries;
         int64_t count = 0;
-        for (int64_t slot = way * queries; slot < (way + 1) * queries; ++slot) {
+        for (auto [slot, end] = slots_of(episode, way); slot < end; ++slot) {
           const int64_t place = query[slot] < 0 ? -1 : queries_.places[query[slot]];
           slots[count] = slot, columns[count] = place - first - begin;
           count += (place >= first) & (place < last);

@@ -1,7 +1,31 @@
-"""Classifiers that are trained on each episode's supports, for all episodes at once."""
+"""Classifiers that are fitted on supports: for many episodes at once, or for one to deploy."""
 
-from fastproto.heads.base import Head
+from fastproto.episodes.rows import State, Support
+from fastproto.heads.base import Head, LinearHead
 from fastproto.heads.baseline import Baseline, BaselinePlusPlus
-from fastproto.heads.probes import Logistic, Ridge
+from fastproto.heads.function import Function
+from fastproto.heads.kernel import Kernel
+from fastproto.heads.logistic import Logistic
+from fastproto.heads.neighbours import KNN, Matching
+from fastproto.heads.pipeline import Pipeline
+from fastproto.heads.prototype import Prototype
+from fastproto.heads.ridge import Ridge
+from fastproto.transforms.per_episode import EpisodeTransform
 
-__all__ = ["Baseline", "BaselinePlusPlus", "Head", "Logistic", "Ridge"]
+__all__ = [
+    "KNN",
+    "Baseline",
+    "BaselinePlusPlus",
+    "EpisodeTransform",
+    "Function",
+    "Head",
+    "Kernel",
+    "LinearHead",
+    "Logistic",
+    "Matching",
+    "Pipeline",
+    "Prototype",
+    "Ridge",
+    "State",
+    "Support",
+]

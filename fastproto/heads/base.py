@@ -1,24 +1,59 @@
 """What a head must provide."""
 
-from typing import NamedTuple
-
+import torch
 from torch import Tensor
 
-from fastproto.episodes.span import EpisodeRows, Supports
-from fastproto.utils.names import Named
+from fastproto.episodes.rows import State, Support
+from fastproto.episodes.step import EpisodeStep
 
 
-class Draws(NamedTuple):
-    """Where a head takes its random numbers from, so that no episode depends on its batch."""
+class Head(EpisodeStep):
+    """A classifier that is fitted to a state on the supports, and then applied to queries.
 
-    key: int
-    episodes: Tensor  # their numbers
+    A subclass defines `fit` and `logits`. It then serves `evaluate`, `compare` and
+    `FewShotClassifier`, as an object or by its `kind`.
 
+    Attributes:
+        transductive: whether a query's logits depend on the other queries. If so the head gets all
+            of an episode's at once; otherwise they may come in chunks. Their order is shuffled.
+        dtype: the type in which it wants rows. None is float32, or float64 for float64 features.
 
-class Head(Named):
-    def logits(self, given: Supports, query: EpisodeRows, draws: Draws) -> Tensor:
-        """Train on each episode's supports, and return its queries' [episodes, queries, ways]."""
+    Example:
+        >>> class DotProduct(fp.heads.Head):
+        ...     def fit(self, support):
+        ...         return {"means": support.means}
+        ...
+        ...     def logits(self, state, query):
+        ...         return query @ state["means"].mT
+    """
+
+    transductive: bool = False
+    dtype: torch.dtype | None = torch.float64
+
+    def refit(self, support: Support, earlier: State) -> State:
+        """`fit`, given the state at a smaller shot of the same episodes, to start a solver from."""
+        return self.fit(support)
+
+    def logits(self, state: State, query: Tensor) -> Tensor:
+        """Return [E, Q, ways] for `query` [E, Q, d]."""
         raise NotImplementedError
 
-    def __repr__(self) -> str:
-        return f"<{self.name}>"
+    def novelty(self, state: State, query: Tensor) -> Tensor:
+        """Return [E, Q], larger for a query that is less like any class."""
+        return -self.logits(state, query).amax(2)
+
+
+class LinearHead(Head):
+    """A head whose state is `weight` [E, ways, d], and `bias` [E, 1, ways] at `centre` [E, 1, d].
+
+    One fused kernel scores all of these, at every shot.
+    """
+
+    def logits(self, state: State, query: Tensor) -> Tensor:
+        return (query - state["centre"]) @ state["weight"].mT + state["bias"]
+
+
+def squared_distances(query: Tensor, rows: Tensor) -> Tensor:
+    """Return [E, Q, n]. Both should be centred, as the expanded form cancels."""
+    lengths = (rows * rows).sum(2)[:, None]
+    return torch.baddbmm(lengths, query, rows.mT, alpha=-2) + (query * query).sum(2, keepdim=True)

@@ -6,14 +6,13 @@ from importlib.util import find_spec
 
 import torch
 
-from fastproto.kernels.operands import Centres, ClassTensors, Gathered, Plan, Step, Table, Workload
+from fastproto.kernels.operands import Centres, ClassTensors, Plan, Step, Table, Workload
 from fastproto.kernels.reference import Backend
 
 __all__ = [
     "Backend",
     "Centres",
     "ClassTensors",
-    "Gathered",
     "Plan",
     "Step",
     "Table",
@@ -24,11 +23,11 @@ __all__ = [
 
 def backend_for(device: torch.device) -> Backend:
     """Return the kernels for `device`, or those that FASTPROTO_BACKEND names."""
-    return _choose(device.type, os.environ.get("FASTPROTO_BACKEND", ""))
+    return _choose(device, os.environ.get("FASTPROTO_BACKEND", ""))
 
 
 @functools.cache
-def _choose(device_type: str, name: str) -> Backend:
+def _choose(device: torch.device, name: str) -> Backend:
     from fastproto.kernels import cpp
 
     known = [*cpp.INSTRUCTION_SETS, "triton", "reference"]
@@ -36,16 +35,17 @@ def _choose(device_type: str, name: str) -> Backend:
         raise ValueError(f"FASTPROTO_BACKEND is {name!r}; this machine has {', '.join(known)}")
     if name == "reference":
         return Backend()
-    if device_type == "cuda" and torch.version.hip is None:
-        return _triton()
-    if device_type != "cpu":
+    if device.type == "cuda" and torch.version.hip is None:
+        capability = torch.cuda.get_device_capability(device)
+        return _triton(capability) if capability >= (7, 0) else Backend()  # Triton's oldest target
+    if device.type != "cpu":
         return Backend()
     if name == "triton" and os.environ.get("TRITON_INTERPRET") == "1":
-        return _triton()
+        return _triton((8, 0))
     return cpp.CppBackend(name if name in cpp.INSTRUCTION_SETS else known[0])
 
 
-def _triton() -> Backend:
+def _triton(capability: tuple[int, int]) -> Backend:
     if find_spec("triton") is None:
         raise ImportError(
             "fastproto's GPU kernels need Triton, which Linux builds of torch for CUDA include. "
@@ -53,4 +53,4 @@ def _triton() -> Backend:
         )
     from fastproto.kernels.gpu import TritonBackend
 
-    return TritonBackend()
+    return TritonBackend(capability)

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 Gradients = list[Tensor | None]  # for the support, the query and the temperature
@@ -31,26 +30,6 @@ class Centres(NamedTuple):
     scales: Tensor | None  # None for ones
 
 
-class Gathered(NamedTuple):
-    """Each episode's rows of a table in float64, if `centred` less the first of them."""
-
-    table: Tensor
-    numbers: Tensor  # [episodes, rows], contiguous int64
-    centred: bool = False
-
-    def map(self, function: Callable[..., Tensor], *per_episode: Tensor) -> Tensor:
-        """Return function(rows, *per_episode), taking few enough episodes to stay in cache."""
-        budget = 2**18 if self.table.is_cpu else 2**26
-        step = max(1, budget // (self.numbers.shape[1] * self.table.shape[1]))
-        results = []
-        for numbers, *rest in zip(
-            *(x.split(step) for x in (self.numbers, *per_episode)), strict=True
-        ):
-            rows = torch.embedding(self.table, numbers).double()
-            results.append(function(rows - rows[:, :1] if self.centred else rows, *rest))
-        return torch.cat(results)
-
-
 class Workload(NamedTuple):
     """A whole call's episodes. Each way takes its rows from one class of each set."""
 
@@ -62,6 +41,8 @@ class Workload(NamedTuple):
     classes: ClassTensors
     pool_classes: ClassTensors
     is_padded: bool = False  # whether a slot may be empty
+    outliers: int = 0  # slots an episode for queries of no class
+    is_packed: bool = False  # whether batches have a `truth`, which only a CPU's may
 
     @property
     def bytes_each(self) -> int:
@@ -82,3 +63,5 @@ class Plan(NamedTuple):
 
     score: Callable[..., tuple[Tensor, Tensor]]
     step: int
+    gives_novelty: bool = False  # whether `score` also takes outliers, and novelty to fill
+    route: str = ""  # for the result to name, where the back end's own name would mislead

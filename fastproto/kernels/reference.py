@@ -8,11 +8,10 @@ from torch import Tensor
 
 from fastproto.kernels import reference_descent, reference_loss
 from fastproto.kernels.batch import Batch
-from fastproto.kernels.linalg import Algebra, exact_product_dtype
+from fastproto.kernels.linalg import Algebra
 from fastproto.kernels.operands import (
     Centres,
     ClassTensors,
-    Gathered,
     Gradients,
     Plan,
     Step,
@@ -21,6 +20,7 @@ from fastproto.kernels.operands import (
 )
 from fastproto.kernels.reference_descent import Descent
 from fastproto.kernels.splitmix import high_bits, random_word, shuffle
+from fastproto.utils.memory import chunk_length
 
 
 class Backend:
@@ -36,12 +36,13 @@ class Backend:
         """Return how to score a workload: in steps that bound memory and the wait for Ctrl-C."""
         _, ways, shots, queries, *_ = work
         each = ways * ((shots[-1] + queries) * dim + ways * queries)
-        return Plan(self.score_episodes, max(1, 2**24 // each))
+        return Plan(self.score_episodes, chunk_length(8 * each, work.classes.sizes.device))
 
     def plan_method(self, steps: tuple[Step, ...], work: Workload, dim: int) -> Plan | None:
         """Return one kernel for per-episode transforms and a head, or None if there is none.
 
         Its `score` is called as `score_episodes` is. The steps' torch code is its specification.
+        A loss of NaN declines that shot of that episode, and leaves it to the torch code.
         """
         return None
 
@@ -100,19 +101,6 @@ class Backend:
         bits = rows.float().contiguous().view(torch.int32).long()
         return bits.bitwise_and_(2**32 - 1).mul_(multipliers).sum(1)
 
-    def project(self, table: Tensor, numbers: Tensor, directions: Tensor) -> Tensor:
-        """Return table[numbers] [episodes, n, D] times directions [episodes, c, D], transposed."""
-        dtype = torch.promote_types(table.dtype, exact_product_dtype(table.device))
-        step = max(1, 2**24 // (numbers.shape[1] * table.shape[1]))
-        parts = zip(numbers.split(step), directions.split(step), strict=True)
-        return torch.cat([table[some].to(dtype) @ given.to(dtype).mT for some, given in parts])
-
-    def multiply_supports(self, supports: Gathered, directions: Tensor | None) -> Tensor:
-        """Return their products [episodes, rows, c] with `directions`, or else with themselves."""
-        if directions is None:
-            return supports.map(lambda rows: rows @ rows.mT)
-        return supports.map(lambda rows, given: rows @ given.mT, directions)
-
     def episode_products(
         self, table: Tensor, pool: Tensor, support: Tensor, query: Tensor, centred: bool
     ) -> tuple[Tensor, Tensor]:
@@ -122,19 +110,47 @@ class Backend:
         `support` [E, S] indexes `table`, and `query` [E, Q] `pool`; both are contiguous int64 with
         no empty slot, and Q may be 0. With `centred`, rows are less the episode's first support.
         """
-        rows = torch.cat([table[support].double(), pool[query].double()], 1)
+        rows = torch.cat(
+            [torch.embedding(table, support), torch.embedding(pool, query)], 1
+        ).double()
         rows = rows - rows[:, :1] if centred else rows
         count = support.shape[1]
         return rows[:, :count] @ rows.mT, rows[:, count:].square().sum(2)
-
-    def mix_supports(self, supports: Gathered, mixes: Tensor) -> Tensor:
-        """Return `mixes` [episodes, c, rows] times the supports."""
-        return supports.map(lambda rows, mix: mix @ rows, mixes)
 
     def train_heads(
         self, features: Tensor, labels: Tensor, weights: Tensor, order: Tensor, descent: Descent
     ) -> None:
         reference_descent.train_heads(features, labels, weights, order, descent)
+
+    def score_linear(
+        self,
+        pool: Tensor,
+        query: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        centre: Tensor,
+        predictions: Tensor | None = None,
+        truth: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """`score_episodes` for the logits (q - centre) . weight + bias.
+
+        `weight` [E, shots, ways, D], `bias` [E, shots, ways] and `centre` [E, D] are float64, and
+        each centre is exact in the pool's type.
+        """
+        (episodes, shots, ways, dim), indices = weight.shape, query.flatten(1)
+        labels = _labels(query, truth)
+        correct, loss = indices.new_zeros(episodes, shots), bias.new_zeros(episodes, shots)
+        step = chunk_length(8 * episodes * (2 * dim + 3 * shots * ways), query.device)
+        for first in range(0, labels.shape[1], step):
+            part = slice(first, first + step)
+            rows, present = pool[indices[:, part]] - centre[:, None], indices[:, part, None] >= 0
+            logits = (rows @ weight.flatten(1, 2).mT).unflatten(2, (shots, ways)) + bias[:, None]
+            chosen, own = logits.max(3).indices, labels[:, part, None].expand(-1, -1, shots)
+            correct += ((chosen == own) & present).sum(1)
+            loss -= logits.log_softmax(3).gather(3, own[..., None])[..., 0].where(present, 0).sum(1)
+            if predictions is not None:
+                predictions.flatten(1, 2)[:, part] = chosen
+        return correct.T, loss.T
 
     def score_episodes(
         self,
@@ -144,6 +160,7 @@ class Backend:
         query: Tensor,
         shots: tuple[int, ...],
         predictions: Tensor | None = None,
+        truth: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Return the correct queries and the summed loss, each [shots, episodes].
 
@@ -151,6 +168,7 @@ class Backend:
         width. Both are contiguous int64, with -1 in an empty slot, which a way's first support is
         not. `shots` ascends to the last size of `support`. `predictions`, int32 [episodes, ways,
         queries, shots], receives each query's nearest way, and holds anything for an empty slot.
+        `truth` is as in `EpisodeBatch`.
         """
         dtype = torch.float32 if query.device.type == "mps" else torch.float64
         scale = 2.0 ** -math.frexp(max(table.peak, pool.peak))[1]
@@ -160,14 +178,14 @@ class Backend:
         centre = supports[:, :, 0].median(1).values[:, None, None] if narrow else 0.0
         sums, counts = ((supports - centre) * held).cumsum(2), held.cumsum(2).mT
         queries = (pool.rows[query].to(dtype) * scale - centre).flatten(1, 2)
-        labels = torch.arange(queries.shape[1], device=query.device) // query.shape[2]
+        labels = _labels(query, truth)
         present, correct, loss = query.flatten(1) >= 0, [], []
         for place, k in enumerate(shots):
             distances = _distances(queries, sums[:, :, k - 1], counts[..., k - 1].mT)
             logits = (distances.amin(2, keepdim=True) - distances) / scale / scale
             nearest = distances.argmin(2)
             correct.append(((nearest == labels) & present).sum(1))
-            own = logits.log_softmax(2).gather(2, labels.expand(len(logits), -1)[..., None])
+            own = logits.log_softmax(2).gather(2, labels[..., None])
             loss.append(-own[..., 0].where(present, 0).sum(1))
             if predictions is not None:
                 predictions[..., place] = nearest.view(query.shape)
@@ -177,6 +195,14 @@ class Backend:
 @functools.lru_cache(maxsize=16)
 def _multipliers(dim: int, device: torch.device) -> Tensor:
     return high_bits(random_word(0, torch.arange(dim, device=device)), 33)
+
+
+def _labels(query: Tensor, truth: Tensor | None) -> Tensor:
+    """Return each query slot's way, [episodes, slots]."""
+    episodes, ways, queries = query.shape
+    if truth is not None:
+        return truth.flatten(1).long().clamp(0, ways - 1)
+    return (torch.arange(ways * queries, device=query.device) // queries).expand(episodes, -1)
 
 
 def _distances(queries: Tensor, sums: Tensor, counts: Tensor) -> Tensor:

@@ -1,83 +1,91 @@
-"""A method: transforms of the whole bank, then perhaps one fitted on each episode, then a head."""
+"""A method: transforms of the whole bank, then any that are fitted on each episode, then a head."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeAlias
 
 import torch
 
-from fastproto.heads import Baseline, BaselinePlusPlus, Head, Logistic, Ridge
-from fastproto.transforms import L2, Chain, Transform
-from fastproto.transforms.base import KINDS
-from fastproto.transforms.per_episode import EpisodeEST, EpisodeLDA, EpisodeProjection
-from fastproto.utils.names import Named, build_steps
+from fastproto.heads import EpisodeTransform, Function, Head, Pipeline, Prototype
+from fastproto.heads.function import HeadFunction
+from fastproto.transforms import L2, Chain, Transform, base
+from fastproto.transforms.per_episode import EpisodeL2
+from fastproto.utils.names import Named, build_steps, kinds_of
 
-
-class _Prototype(Named):
-    kind = "prototype"
-
-
-_HEADS = {head.kind: head for head in (_Prototype, Baseline, BaselinePlusPlus, Ridge, Logistic)}
-_STEPS = {**KINDS, EpisodeEST.kind: EpisodeEST, EpisodeLDA.kind: EpisodeLDA, **_HEADS}
+HeadLike: TypeAlias = str | Head | HeadFunction
+MethodLike: TypeAlias = "HeadLike | Transform | EpisodeTransform | Iterable[MethodLike] | None"
 
 
 @dataclass(frozen=True)
 class Method:
     transform: Chain
-    projection: EpisodeProjection | None = None
-    then_l2: bool = False
-    head: Head | None = None  # None is the prototype classifier
+    head: Head  # with any per-episode transforms, as a Pipeline
 
     @property
     def is_fused(self) -> bool:
-        """Whether nothing is fitted on an episode, so that one kernel scores it at every shot."""
-        return self.projection is None and self.head is None
+        """Whether it ends in plain prototypes, with nothing else fitted on an episode."""
+        return type(self.head) is Prototype
+
+    @property
+    def transductive(self) -> bool:
+        return self.head.transductive
 
     @property
     def name(self) -> str:
-        steps = [*self.transform.steps, self.projection, L2() if self.then_l2 else None, self.head]
-        return "+".join(step.name for step in steps if step is not None) or "none"
+        steps: list[Named] = [*self.transform.steps, *[self.head] * (not self.is_fused)]
+        return "+".join(step.name for step in steps) or "none"
 
 
-_PLAIN = Method(Chain())
+_PLAIN = Method(Chain(), Prototype())
 
 
-def make_method(transform: Any, head: Any = "prototype") -> Method:
+def make_method(transform: MethodLike, head: HeadLike = "prototype") -> Method:
     """Return the method for a name, a transform, a head, or a sequence of those in order."""
-    if transform is None and head == "prototype":
+    has_head = not (isinstance(head, str) and head == "prototype")
+    if transform is None and not has_head:
         return _PLAIN  # building modules would show in a call of a millisecond
-    steps = _steps_of(transform)
-    if head != "prototype":
-        heads = build_steps(head, _HEADS) if isinstance(head, str) else [head]
-        if len(heads) != 1 or not isinstance(heads[0], Head | _Prototype):
-            raise TypeError(
-                f"head must be one of {', '.join(_HEADS)}, or from fp.heads; got {head!r}"
+    steps = _steps_of(transform) + ([_head_of(head)] if has_head else [])
+    name = "+".join(step.name for step in steps)
+    last = steps.pop() if steps and isinstance(steps[-1], Head) else Prototype()
+    of_bank: list[Transform] = []
+    of_episode: list[EpisodeTransform] = []
+    for step in steps:
+        if isinstance(step, Transform) and not of_episode:
+            of_bank.append(step)
+        elif isinstance(step, EpisodeTransform):
+            of_episode.append(step)
+        elif type(step) is L2:
+            of_episode.append(EpisodeL2(follows=of_episode[-1]))
+        else:
+            raise ValueError(
+                f"{name!r} is out of order: a method is any transforms of the bank, then any "
+                "episode- transforms and l2, then at most one head"
             )
-        steps += heads
-    name, parts = "+".join(step.name for step in steps), []
+    assert isinstance(last, Head)
+    return Method(Chain(*of_bank), Pipeline(of_episode, last) if of_episode else last)
 
-    def take(kind: Any) -> Any:
-        return steps.pop(0) if steps and isinstance(steps[0], kind) else None
 
-    while (part := take(Transform)) is not None:
-        parts.append(part)
-    projection, then_l2, last = take(EpisodeProjection), take(L2), take(Head | _Prototype)
-    if steps:
-        raise ValueError(
-            f"{name!r} is out of order: a method is any transforms, then perhaps episode-est or "
-            "episode-lda with or without l2, then at most one head"
+def _head_of(given: HeadLike) -> Named:
+    steps = build_steps(given, kinds_of(Head)) if isinstance(given, str) else _steps_of(given)
+    if len(steps) != 1 or not isinstance(steps[0], Head):
+        raise TypeError(
+            f"head must be one of {', '.join(kinds_of(Head))}, a Head, or a function of "
+            f"(support, labels, query, ways); got {given!r}"
         )
-    return Method(
-        Chain(*parts), projection, then_l2 is not None, last if isinstance(last, Head) else None
-    )
+    return steps[0]
 
 
-def _steps_of(given: Any) -> list[Any]:
+def _steps_of(given: MethodLike) -> list[Named]:
     if given is None:
         return []
     if isinstance(given, str):
-        return build_steps(given, _STEPS)
+        return build_steps(given, getattr(base, "KINDS", {}) | kinds_of(Named))
     if isinstance(given, Named):
         return [given]
     if isinstance(given, tuple | list | torch.nn.Sequential):
         return [step for part in given for step in _steps_of(part)]
+    if isinstance(given, type):
+        raise TypeError(f"{given.__name__} is a class; pass an instance, {given.__name__}()")
+    if callable(given):
+        return [Function(given)]
     raise TypeError(f"a method is made of names, transforms and heads, not {type(given).__name__}")

@@ -1,26 +1,116 @@
-"""EST and LDA fitted on each episode's own supports, which needs no base classes."""
+"""Transforms that are fitted on each episode's own supports, and so need no base classes."""
 
+import torch
 from torch import Tensor
 
-from fastproto.episodes.span import Span, Supports
+from fastproto.episodes.rows import State, Support
+from fastproto.episodes.span import Span
+from fastproto.episodes.step import EpisodeStep
+from fastproto.kernels import Step
 from fastproto.kernels.linalg import Algebra, algebra_for
-from fastproto.transforms.directions import est_directions, is_significant, lda_directions
+from fastproto.transforms.directions import (
+    NEGLIGIBLE,
+    est_directions,
+    is_significant,
+    lda_directions,
+)
 from fastproto.utils.checks import real_number
-from fastproto.utils.names import Named
+
+FEWEST_CLASSES_FOR_L2 = 5
 
 
-class EpisodeProjection(Named):
-    def directions(self, given: Supports) -> Tensor:
-        """Return [episodes, min(ways - 1, D), D]; rows with no positive eigenvalue are zero."""
-        support, ways, targets = given.rows, given.ways, given.targets()
-        span, shares = Span(support, centred=True), targets / targets.sum(2, keepdim=True)
-        means = shares @ span.coordinates
-        residuals = span.coordinates - targets.mT @ means
-        within = residuals.mT * (shares.sum(1, keepdim=True) / ways) @ residuals
-        offsets = (means - span.coordinates.mean(1, keepdim=True)) / ways**0.5
-        algebra, count = algebra_for(means.device), min(ways - 1, support.dim)
+class EpisodeTransform(EpisodeStep):
+    """A map of rows that `fit` learns from the supports. Any number of them may precede a head."""
+
+    def apply(self, state: State, rows: Tensor) -> Tensor:
+        """Return the images of `rows` [E, n, d], each of which depends on its own row alone."""
+        raise NotImplementedError
+
+
+class EpisodeL2(EpisodeTransform):
+    """`l2` among per-episode transforms. As in a `Chain`, it leaves alone the few dimensions that
+    EST or LDA finds for few classes.
+    """
+
+    rotation_invariant = True
+
+    def __init__(self, follows: EpisodeTransform | None = None) -> None:
+        self._follows_projection = isinstance(follows, _EpisodeProjection)
+
+    @property
+    def name(self) -> str:
+        return "l2"
+
+    def kernel_steps(self, ways: int, shots: tuple[int, ...], dim: int) -> tuple[Step, ...]:
+        return () if self._is_skipped(ways) else (Step("l2", {}),)
+
+    def fit(self, support: Support) -> State:
+        return {"skipped": support.labels[:, :1]} if self._is_skipped(support.ways) else {}
+
+    def apply(self, state: State, rows: Tensor) -> Tensor:
+        return rows if "skipped" in state else torch.nn.functional.normalize(rows, dim=2)
+
+    def _is_skipped(self, ways: int) -> bool:
+        return self._follows_projection and ways < FEWEST_CLASSES_FOR_L2
+
+
+class EpisodeWhiten(EpisodeTransform):
+    """Centres, and whitens by W / w + `shrinkage` I, where W is the scatter within classes and w
+    its mean eigenvalue. With no scatter, as at one shot, it only centres and scales.
+    """
+
+    kind, rotation_invariant, shift_invariant = "episode-whiten", True, True
+
+    def __init__(self, shrinkage: float = 10.0) -> None:
+        self.shrinkage = real_number("shrinkage", shrinkage)
+
+    def fit(self, support: Support) -> State:
+        residuals, centre = support.residuals(), support.centre
+        within, total = (
+            x.square().sum((1, 2), keepdim=True) for x in (residuals, support.features - centre)
+        )
+        # R such that the matrix to invert is shrinkage (I + R^T R).
+        scale = (support.dim / (self.shrinkage * within)).sqrt()
+        residuals *= scale.where(within > NEGLIGIBLE * total, 0)
+        _, count, width = residuals.shape
+        identity = torch.eye(width if 2 * count >= width else count, out=centre.new_empty(0))
+        if 2 * count >= width:
+            factor = torch.linalg.cholesky_ex(identity + residuals.mT @ residuals).L
+            matrix = torch.linalg.solve_triangular(factor.mT, identity, upper=True)
+            return {"centre": centre, "matrix": matrix}
+        # With L L^T = I + R R^T, A = I - R^T L^-T (L + I)^-1 R has A A^T = (I + R^T R)^-1.
+        factor = torch.linalg.cholesky_ex(identity + residuals @ residuals.mT).L
+        down, up = (
+            torch.linalg.solve_triangular(lower, residuals, upper=False)
+            for lower in (factor, factor + identity)
+        )
+        return {"centre": centre, "down": down, "up": up}
+
+    def apply(self, state: State, rows: Tensor) -> Tensor:
+        rows = (rows - state["centre"]) * self.shrinkage**-0.5
+        if "matrix" in state:
+            return rows @ state["matrix"]
+        return rows - rows @ state["down"].mT @ state["up"]
+
+
+class _EpisodeProjection(EpisodeTransform):
+    """Onto up to `ways` - 1 unit directions; one with no positive eigenvalue is zero."""
+
+    rotation_invariant = shift_invariant = True
+
+    def fit(self, support: Support) -> State:
+        span, ways = Span(support.features - support.centre), support.ways
+        reduced = support.with_features(span.coordinates)
+        residuals = reduced.residuals()
+        weights = 1 / (ways * support.counts.gather(1, support.labels))
+        within = residuals.mT * weights[:, None] @ residuals
+        algebra, count = algebra_for(within.device), min(ways - 1, support.dim)
+        offsets = (reduced.means - reduced.centre) / ways**0.5
         values, vectors = self._solve(algebra, offsets, within, support.dim, count)
-        return span.lift(vectors * is_significant(values)[..., None])
+        return {"components": span.lift(vectors * is_significant(values)[..., None])}
+
+    def apply(self, state: State, rows: Tensor) -> Tensor:
+        return rows @ state["components"].mT
 
     def _solve(
         self, algebra: Algebra, offsets: Tensor, within: Tensor, width: int, count: int
@@ -28,7 +118,7 @@ class EpisodeProjection(Named):
         raise NotImplementedError
 
 
-class EpisodeEST(EpisodeProjection):
+class EpisodeEST(_EpisodeProjection):
     kind = "episode-est"
 
     def __init__(self, rho: float = 1e-3) -> None:
@@ -40,7 +130,7 @@ class EpisodeEST(EpisodeProjection):
         return est_directions(algebra, offsets, within, self.rho, count)
 
 
-class EpisodeLDA(EpisodeProjection):
+class EpisodeLDA(_EpisodeProjection):
     kind = "episode-lda"
 
     def __init__(self, shrinkage: float = 1.0) -> None:

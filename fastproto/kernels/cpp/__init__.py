@@ -1,20 +1,18 @@
 """Calls into the C++ kernels of csrc/."""
 
 import functools
-from collections.abc import Callable
 
 import torch  # before the extension, which then shares torch's OpenMP runtime
 from torch import Tensor
 
 from fastproto.kernels.batch import Batch, checked_temperature
 from fastproto.kernels.cpp import _core, heads, sampling, transductive
-from fastproto.kernels.cpp.memory import DTYPE_CODES, address, classes_of, table_of
+from fastproto.kernels.cpp.memory import DTYPE_CODES, address, classes_of, score_job, table_of
 from fastproto.kernels.cpp.tabulating import tabulating_step
 from fastproto.kernels.linalg import Algebra
 from fastproto.kernels.operands import (
     Centres,
     ClassTensors,
-    Gathered,
     Gradients,
     Plan,
     Step,
@@ -25,7 +23,7 @@ from fastproto.kernels.reference import LossKernels
 from fastproto.kernels.reference_descent import Descent
 
 INSTRUCTION_SETS = {kernels.name: kernels for kernels in _core.instruction_sets()}
-_MOST_SUPPORTS = 128  # past which one episode outgrows the caches, and BLAS does better
+_PART_SLOTS = 1024  # of an episode's queries for one thread; fixed, so that sums are too
 
 
 class CppBackend(LossKernels):
@@ -70,8 +68,9 @@ class CppBackend(LossKernels):
         query: Tensor,
         shots: tuple[int, ...],
         predictions: Tensor | None = None,
+        truth: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        job, totals = _score_job(table, pool, support, query, shots, predictions)
+        job, totals = score_job(table, pool, support, query, shots, predictions, truth)
         self._kernels.score_episodes(job, torch.get_num_threads())
         return totals
 
@@ -84,13 +83,36 @@ class CppBackend(LossKernels):
         query: Tensor,
         shots: tuple[int, ...],
         predictions: Tensor | None = None,
+        truth: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        job, totals = _score_job(table, pool, support, query, shots, predictions)
+        job, totals = score_job(table, pool, support, query, shots, predictions, truth)
         centre, classes = _typical_row(table.rows, work.classes), classes_of(work.classes)
         self._kernels.score_by_table(
             job, classes, classes_of(work.pool_classes), address(centre), torch.get_num_threads()
         )
         return totals
+
+    def score_linear(
+        self,
+        pool: Tensor,
+        query: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        centre: Tensor,
+        predictions: Tensor | None = None,
+        truth: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        table, shots = Table(pool, 0), weight.shape[1]
+        parts, heads = (
+            -(-query[0].numel() // _PART_SLOTS),
+            [x.contiguous() for x in (weight, bias, centre)],
+        )
+        job, totals = score_job(table, table, query, query, (1,) * shots, predictions, truth, parts)
+        weights, biases, centres = map(address, heads)
+        threads = torch.get_num_threads()
+        self._kernels.score_linear(job, weights, biases, centres, _PART_SLOTS, threads)
+        correct, loss = (x.unflatten(0, (parts, shots)).sum(0) for x in totals)
+        return correct, loss
 
     def add_class_sums(self, rows: Tensor, classes: Tensor, sums: Tensor) -> None:
         addresses = address(classes), address(sums)
@@ -111,31 +133,6 @@ class CppBackend(LossKernels):
         addresses = address(narrow), address(sums)
         self._kernels.hash_rows(table_of(rows), *addresses, torch.get_num_threads())
         return sums
-
-    def project(self, table: Tensor, numbers: Tensor, directions: Tensor) -> Tensor:
-        if table.dtype == torch.float64:  # the kernel's products are float32
-            return super().project(table, numbers, directions)
-        episodes, columns, dim = directions.shape
-        padded = table.new_zeros((episodes, columns, (dim + 15) // 16 * 16), dtype=torch.float32)
-        padded[..., :dim] = directions
-        products = padded.new_empty((*numbers.shape, columns))
-        self._kernels.project(
-            table_of(table), address(numbers), episodes, numbers.shape[1], address(padded),
-            columns, address(products), torch.get_num_threads()
-        )  # fmt: skip
-        return products
-
-    def multiply_supports(self, supports: Gathered, directions: Tensor | None) -> Tensor:
-        if (rows := supports.numbers.shape[1]) > _MOST_SUPPORTS:
-            return super().multiply_supports(supports, directions)
-        shape = rows, rows if directions is None else directions.shape[1]
-        return _over_supports(self._kernels.multiply_supports, supports, directions, shape)
-
-    def mix_supports(self, supports: Gathered, mixes: Tensor) -> Tensor:
-        if supports.numbers.shape[1] > _MOST_SUPPORTS:
-            return super().mix_supports(supports, mixes)
-        shape = mixes.shape[1], supports.table.shape[1]
-        return _over_supports(self._kernels.mix_supports, supports, mixes, shape)
 
     def train_heads(
         self, features: Tensor, labels: Tensor, weights: Tensor, order: Tensor, descent: Descent
@@ -163,23 +160,6 @@ class CppBackend(LossKernels):
         self._kernels.backward(flat, temperature, address(grad), support, query, learned, threads)
 
 
-def _over_supports(
-    kernel: Callable[[_core.SpanJob, int], None],
-    supports: Gathered,
-    given: Tensor | None,
-    shape: tuple[int, int],
-) -> Tensor:
-    table, numbers, centred = supports
-    output = table.new_empty((len(numbers), *shape), dtype=torch.float64)
-    given, count = (None, 0) if given is None else (given.double().contiguous(), given.shape[1])
-    job = _core.SpanJob(
-        table_of(table), address(numbers), len(numbers), numbers.shape[1], centred,
-        address(given), count, address(output),
-    )  # fmt: skip
-    kernel(job, torch.get_num_threads())
-    return output
-
-
 def _typical_row(rows: Tensor, classes: ClassTensors) -> Tensor:
     """Return the median, by channel, of a few rows spread over the classes. It shuns outliers."""
     turns = torch.arange(31)
@@ -187,24 +167,6 @@ def _typical_row(rows: Tensor, classes: ClassTensors) -> Tensor:
     places = classes.starts[chosen] + turns % classes.sizes[chosen]
     sample = rows[places if classes.members is None else classes.members[places]]
     return sample.to(torch.promote_types(rows.dtype, torch.float32)).median(0).values
-
-
-def _score_job(
-    table: Table,
-    pool: Table,
-    support: Tensor,
-    query: Tensor,
-    shots: tuple[int, ...],
-    predictions: Tensor | None,
-) -> tuple[_core.ScoreJob, tuple[Tensor, Tensor]]:
-    episodes, ways, queries = query.shape
-    correct = query.new_zeros((len(shots), episodes), dtype=torch.int32)
-    loss = torch.zeros_like(correct, dtype=torch.float64)
-    job = _core.ScoreJob(
-        table_of(table.rows), table_of(pool.rows), address(support), address(query),
-        episodes, ways, queries, shots, address(correct), address(loss), address(predictions),
-    )  # fmt: skip
-    return job, (correct, loss)
 
 
 def _flatten(batch: Batch, saved: Tensor) -> tuple[tuple[int, ...], float]:

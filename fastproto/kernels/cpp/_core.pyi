@@ -20,20 +20,7 @@ class ScoreJob:
         correct: int,
         loss: int,
         predictions: int,
-        /,
-    ) -> None: ...
-
-class SpanJob:
-    def __init__(
-        self,
-        table: Table,
-        numbers: int,
-        episodes: int,
-        rows: int,
-        centred: bool,
-        given: int,
-        count: int,
-        output: int,
+        truth: int,
         /,
     ) -> None: ...
 
@@ -66,17 +53,8 @@ class Kernels:
         self, table: Table, classes: int, centres: int, scales: int, total: int, threads: int, /
     ) -> None: ...
     def hash_rows(self, table: Table, multipliers: int, hashes: int, threads: int, /) -> None: ...
-    def project(
-        self,
-        table: Table,
-        numbers: int,
-        episodes: int,
-        rows: int,
-        directions: int,
-        columns: int,
-        products: int,
-        threads: int,
-        /,
+    def score_linear(
+        self, job: ScoreJob, weight: int, bias: int, centre: int, part_slots: int, threads: int, /
     ) -> None: ...
     def train_heads(
         self,
@@ -89,8 +67,6 @@ class Kernels:
         threads: int,
         /,
     ) -> None: ...
-    def multiply_supports(self, job: SpanJob, threads: int, /) -> None: ...
-    def mix_supports(self, job: SpanJob, threads: int, /) -> None: ...
     def score_episodes(self, job: ScoreJob, threads: int, /) -> None: ...
     def score_by_table(
         self, job: ScoreJob, classes: Classes, pool_classes: Classes, centre: int, threads: int, /

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fastproto.kernels.cpp import _core
-from fastproto.kernels.operands import ClassTensors
+from fastproto.kernels.operands import ClassTensors, Table
 
 DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 3}
 
@@ -26,3 +26,25 @@ def table_of(rows: Tensor) -> _core.Table:
 def classes_of(classes: ClassTensors) -> _core.Classes:
     members, starts, sizes = classes
     return _core.Classes(address(members), address(starts), address(sizes), len(sizes))
+
+
+def score_job(
+    table: Table,
+    pool: Table,
+    support: Tensor,
+    query: Tensor,
+    shots: tuple[int, ...],
+    predictions: Tensor | None,
+    truth: Tensor | None = None,
+    parts: int = 1,
+) -> tuple[_core.ScoreJob, tuple[Tensor, Tensor]]:
+    """Return the job, and its zeroed totals [parts * shots, episodes]: correct and loss."""
+    episodes, ways, queries = query.shape
+    correct = query.new_zeros((parts * len(shots), episodes), dtype=torch.int32)
+    loss = torch.zeros_like(correct, dtype=torch.float64)
+    job = _core.ScoreJob(
+        table_of(table.rows), table_of(pool.rows), address(support), address(query),
+        episodes, ways, queries, shots, address(correct), address(loss), address(predictions),
+        address(truth),
+    )  # fmt: skip
+    return job, (correct, loss)

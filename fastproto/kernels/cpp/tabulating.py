@@ -36,7 +36,7 @@ def _direct_cost(work: Workload, dim: int) -> float:
 
 def _table_costs(work: Workload, dim: int) -> tuple[float, float]:
     """Of filling the table, and then of one episode."""
-    _, ways, shots, queries, _, classes, pool_classes, _ = work
+    _, ways, shots, queries, _, classes, pool_classes, *_ = work
     sizes, pool_sizes = classes.sizes.numpy().astype(float), pool_classes.sizes.numpy()
     pairs = sizes.sum() * pool_sizes.sum() + sizes @ sizes
     blocks = (-(-pool_sizes // _COLUMNS)).mean()
