@@ -13,6 +13,7 @@ demo: .venv/.built
 
 test: .venv/.built .venv/.tools
 	$(PYTEST)
+	$(PYTEST) --simulate-gpu
 
 lint: .venv/.built .venv/.tools
 	$(BIN)/ruff check .

@@ -1,4 +1,5 @@
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -7,13 +8,23 @@ import torch
 from fastproto.kernels import backend_for
 from fastproto.kernels.cpp import INSTRUCTION_SETS
 
-HAS_GPU = torch.cuda.is_available()
-if not HAS_GPU:
-    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
-
 
 def pytest_addoption(parser):
     parser.addoption("--trials", type=int, default=4, help="seeds for each test of random shapes")
+    parser.addoption(
+        "--simulate-gpu", action="store_true", help="run the CUDA tests alone, on a simulated GPU"
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("simulate_gpu"):
+        if torch.cuda.is_available() or not find_spec("triton"):
+            pytest.exit("the simulated GPU is for machines with Triton and no GPU", returncode=0)
+        from gpu import simulator
+
+        simulator.install()
+    elif not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
 
 def pytest_generate_tests(metafunc):
@@ -22,16 +33,23 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         if "trial" in parameters and parameters.get("device") not in ("triton", "reference"):
             item.add_marker("random_shapes")
+        if parameters.get("device") == "triton" and torch.cuda.is_available():
+            item.add_marker("gpu")
+    if config.getoption("simulate_gpu"):
+        items[:] = [item for item in items if item.get_closest_marker("gpu")]
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not HAS_GPU:
+    is_simulated = item.config.getoption("simulate_gpu")
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("not_simulated") and is_simulated:
+        pytest.skip("needs more than the simulated GPU has")
 
 
 @pytest.fixture(params=[*INSTRUCTION_SETS, "triton", "reference"])
@@ -40,7 +58,9 @@ def device(request, monkeypatch):
     if request.param == "triton":
         pytest.importorskip("triton")
     monkeypatch.setenv("FASTPROTO_BACKEND", request.param)
-    return torch.device("cuda" if request.param == "triton" and HAS_GPU else "cpu")
+    return torch.device(
+        "cuda" if request.param == "triton" and torch.cuda.is_available() else "cpu"
+    )
 
 
 @pytest.fixture(params=["direct", "by table"])
@@ -85,3 +105,13 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("set FASTPROTO_DATA to a folder of real data")
     return folder
+
+
+@pytest.fixture
+def simulated_gpu(request):
+    """The simulated device, for tests that count its launches or limit its memory."""
+    if not request.config.getoption("simulate_gpu"):
+        pytest.skip("needs --simulate-gpu")
+    from gpu.simulator import gpu
+
+    return gpu

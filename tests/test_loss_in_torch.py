@@ -21,6 +21,7 @@ def episodes_on(device, *shape, **options):
     return support.requires_grad_(), labels, query.requires_grad_(), asked
 
 
+@pytest.mark.not_simulated
 @pytest.mark.parametrize("mode", range(5))
 def test_opcheck(hardware, mode):
     fp.prototypical_loss  # noqa: B018 (registers the op)
@@ -33,6 +34,7 @@ def test_opcheck(hardware, mode):
     torch.library.opcheck(torch.ops.fastproto.prototypical.default, batch[: op.ARGUMENTS])
 
 
+@pytest.mark.not_simulated
 @pytest.mark.parametrize("distance", ["sqeuclidean", "euclidean", "cosine"])
 def test_first_and_second_derivatives(hardware, distance):
     support, labels, query, asked = episodes_on(hardware, 2, 3, 5, 3, 4, dtype=torch.double)
@@ -75,12 +77,21 @@ def test_torch_func(hardware):
     assert_close(each / 3, expected)
 
 
+@pytest.mark.not_simulated
 @pytest.mark.parametrize(
-    ("backend", "ways"), [("aot_eager", 4), ("aot_eager", None), ("inductor", 4)]
+    ("backend", "ways", "kernels"),
+    [
+        ("aot_eager", 4, ""),
+        ("aot_eager", None, ""),
+        ("inductor", 4, ""),
+        ("aot_eager", 4, "reference"),
+    ],
 )
 # A cached graph would keep the saved state's size from whichever version compiled it.
 @inductor_config.patch(fx_graph_cache=False)
-def test_compiles_as_one_graph(hardware, backend, ways):
+def test_compiles_as_one_graph(hardware, backend, ways, kernels, monkeypatch):
+    monkeypatch.setenv("FASTPROTO_BACKEND", kernels)
+
     def step(support, labels, query, asked, temperature):
         options = {"ways": ways, "temperature": temperature.exp(), "return_accuracy": True}
         loss, accuracy = fp.prototypical_loss(
@@ -89,10 +100,11 @@ def test_compiles_as_one_graph(hardware, backend, ways):
         logits = fp.prototypical_logits(support, labels, query, ways=4, distance="cosine")
         return loss + logits.mean() + fp.prototypes(support, labels, ways=4).sum(), accuracy
 
+    sizes = (9,) if backend == "inductor" or kernels else (9, 12, 13)  # then the size is symbolic
     torch.compiler.reset()
     compiled = torch.compile(step, fullgraph=True, backend=backend)
     temperature = torch.zeros(1, device=hardware, requires_grad=True)
-    for supports in (9,) if backend == "inductor" else (9, 12, 13):  # then the size is symbolic
+    for supports in sizes:
         arguments = (*episodes_on(hardware, 2, supports=supports), temperature)
         outputs = [function(*arguments) for function in (compiled, step)]
         assert_close(*outputs)
@@ -258,6 +270,7 @@ def test_the_triton_kernels_assert(monkeypatch, change, message):
 
 
 @pytest.mark.gpu
+@pytest.mark.not_simulated
 def test_a_bad_label_is_a_device_side_assertion():
     program = (
         "import torch, fastproto as fp\n"

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack
 
 PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -10,4 +11,4 @@ def is_traced(tensor: Tensor) -> bool:
     """Return whether something is watching the ops, or the tensor may have no memory to read."""
     if torch.compiler.is_compiling() or type(tensor) not in PLAIN:
         return True
-    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._are_functorch_transforms_active()
+    return _len_torch_dispatch_stack() > 0 or _are_functorch_transforms_active()

@@ -1,0 +1,47 @@
+"""Triton's launchers run, and their launches are checked. The C++ kernels supply the answers."""
+
+import torch
+
+from fastproto.kernels import cpp, tracing
+
+from .device import gpu
+from .graphs import run_on_gpu, tensors_in
+
+LARGEST_GRID = (2**31 - 1, 65535, 65535)
+
+
+def launch(kernel, *arguments, grid, warmup, **options):
+    if not all(gpu.holds(tensor) for tensor in tensors_in(arguments) if tensor.numel()):
+        raise ValueError(f"a pointer argument of {kernel.__name__} is not on the GPU")
+    if not all(0 < size <= most for size, most in zip(grid, LARGEST_GRID, strict=False)):
+        raise RuntimeError(f"CUDA error: {kernel.__name__} has the invalid grid {grid}")
+    gpu.launch(kernel.__name__)
+
+
+def answered_by(on_cpu, launcher):
+    def op(backend, *arguments):
+        outputs = launcher(backend, *arguments)
+
+        def fill():
+            with gpu.bypassed():
+                for output, value in zip(outputs or (), on_cpu(*arguments) or (), strict=True):
+                    output.copy_(value)
+
+        run_on_gpu(fill, tensors_in(arguments))
+        return outputs
+
+    return op
+
+
+def install():
+    from triton.runtime.jit import JITFunction
+
+    from fastproto.kernels.gpu import TritonBackend
+
+    JITFunction.run = launch
+    host = cpp.CppBackend(next(iter(cpp.INSTRUCTION_SETS)))
+    for name, method in list(vars(TritonBackend).items()):
+        if callable(method) and not name.startswith(("_", "plan")):
+            setattr(TritonBackend, name, answered_by(getattr(host, name), method))
+    # The simulator is itself a dispatch mode, which the package would take for a tracer.
+    tracing._len_torch_dispatch_stack = lambda: torch._C._len_torch_dispatch_stack() - 1
