@@ -4,9 +4,12 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
-from oracles import accuracy_and_loss, each_episode, literal_directions, make_bank
+from oracles import accuracy_and_loss, each_episode, literal_directions, make_bank, nearest_mean
 from scipy.spatial.distance import cdist
+from scipy.special import logsumexp
+from sklearn.kernel_ridge import KernelRidge
 from sklearn.linear_model import LogisticRegression, RidgeClassifier
+from sklearn.neighbors import KNeighborsClassifier
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.parametrizations import weight_norm
 
@@ -118,6 +121,60 @@ def test_probes_match_scikit_learn(hardware, kind, ways, shots, dim, scale, stre
             logits = np.stack([-logits, logits], 1) / (1 if kind == "ridge" else 2)
         scores.append(accuracy_and_loss(logits, truth))
     assert_result(result, scores, 1e-4)
+
+
+def unit(rows):
+    return rows / np.linalg.norm(rows, axis=1, keepdims=True)
+
+
+def kernel_ridge(support, labels, query):
+    model = KernelRidge(alpha=0.3, kernel="rbf", gamma=1)
+    return model.fit(support, np.eye(4)[labels] - 1 / 4).predict(query)
+
+
+def matching(support, labels, query):
+    scores = query @ unit(support).T
+    return np.stack([logsumexp(scores[:, labels == way], 1) for way in range(4)], 1)
+
+
+def whitened(support, labels, query):
+    residuals = support - np.array([support[labels == way].mean(0) for way in labels])
+    spread, axes = np.linalg.eigh(residuals.T @ residuals)
+    scaled = axes / np.sqrt(spread / max(spread.mean(), 1e-20) + 10)
+    return (support - support.mean(0)) @ scaled, labels, (query - support.mean(0)) @ scaled
+
+
+def whitened_kernel(*episode):
+    support, labels, query = whitened(*episode)
+    return kernel_ridge(unit(support), labels, unit(query))
+
+
+DEFINITIONS = {
+    "kernel": kernel_ridge,
+    "knn": lambda s, y, q: KNeighborsClassifier(1).fit(s, y).predict_proba(q),
+    "knn(k=3)": lambda s, y, q: 3 * KNeighborsClassifier(3).fit(s, y).predict_proba(q),
+    "matching": matching,
+    "episode-whiten": lambda *episode: nearest_mean(*whitened(*episode)),
+    "episode-whiten+l2+kernel": whitened_kernel,
+}
+
+
+@pytest.mark.parametrize("name", DEFINITIONS)
+@pytest.mark.parametrize(("shots", "dim"), [(1, 20), (3, 80), (6, 9), (5, 30)])
+def test_heads_match_their_definitions(hardware, name, shots, dim):
+    bank = make_bank(dim=dim) / dim**0.5 + 0.1
+    result = fp.evaluate(bank.to(hardware), transform=name, ways=4, shots=shots, episodes=5)
+    scores = [
+        accuracy_and_loss(DEFINITIONS[name](support, labels, query), truth)
+        for support, labels, query, truth in each_episode(bank, result, shots)
+    ]
+    assert_result(result, scores, 1e-5)
+
+
+def test_the_kernel_head_decides_where_its_values_would_underflow(hardware):
+    bank = (100 * make_bank()).to(hardware)
+    nearest = fp.evaluate(bank, head="knn", shots=3, episodes=20)
+    assert_allclose(fp.evaluate(bank, head="kernel", replay=nearest).accuracy, nearest.accuracy)
 
 
 def test_eigenpairs_near_a_guess_are_right_whether_or_not_the_guess_is_good():
