@@ -1,4 +1,4 @@
-"""Transforms in `evaluate`, the guard against leaks, and `compare`."""
+"""Transforms in `evaluate`, and `compare`."""
 
 import json
 
@@ -44,34 +44,6 @@ def test_a_missing_base_is_explained():
         fp.evaluate(BANK, transform="est+l2")
     with pytest.raises(ValueError, match="base has width 5"):
         fp.evaluate(BANK, transform="est", base=BASE[..., :5])
-
-
-def test_fitting_on_the_rows_under_test_is_refused(hardware, tmp_path):
-    bank = BANK.half().to(hardware)
-    fp.Chain("l2+lda").fit(bank).save(tmp_path / "leaky")
-    for options in [
-        {"transform": "lda", "base": bank},
-        {"transform": "center", "base": bank.double().flip(0, 1).cpu()},
-        {"transform": "l2+est", "base": torch.cat([BASE, bank[:1].cpu()])},
-        {"transform": "pca", "base": bank[:2, :3]},
-        {"transform": fp.LDA().fit(bank)},
-        {"transform": fp.Transform.load(tmp_path / "leaky") + "l2"},
-        {"transform": [fp.L2(), fp.EST().fit(fp.L2()(bank))]},
-    ]:
-        with pytest.raises(ValueError, match="tested on rows that it was fitted on"):
-            fp.evaluate(bank, episodes=5, **options)
-        with pytest.raises(ValueError, match="tested on rows that it was fitted on"):
-            fp.compare(bank, methods=["none", options["transform"]], base=options.get("base"))
-    for split in ("train", "all"):
-        with pytest.raises(ValueError, match="fitted on"):
-            fp.evaluate(WITH_SPLIT, transform="est", split=split)
-
-
-def test_chance_duplicates_are_no_leak():
-    bank, base = BANK.clone(), BASE.clone()
-    base[0, :5] = bank[1, :5]
-    base[:, -4:] = bank[:, -4:] = 0
-    assert fp.evaluate(bank, transform="lda", base=base, episodes=5).method == "lda"
 
 
 def test_compare_is_evaluate_on_shared_episodes(hardware):

@@ -8,10 +8,15 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 from oracles import WORKED_LABELS, WORKED_ROWS, literal_directions, make_bank, ragged_classes
+from scipy.linalg import sqrtm
+from sklearn.datasets import load_breast_cancer
 from sklearn.decomposition import PCA
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.neighbors import NearestCentroid
+from sklearn.preprocessing import normalize
 
 import fastproto as fp
+from fastproto.utils.names import KINDS
 
 ROWS, LABELS = ragged_classes()
 
@@ -129,13 +134,88 @@ def test_files_of_format_version_1_still_open():
         fp.evaluate(bank, transform=chain)
 
 
+def test_version_1_keeps_its_l2_at_few_classes():
+    chain = fp.Chain("lda+l2").fit(ROWS, LABELS % 2)
+    settings, arrays = chain.to_record()
+    settings["steps"] = [{"name": step.name, "backend": step.backend} for step in chain.steps]
+    old = {key: x for key, x in arrays.items() if not key.endswith(("_cells", "_extra_state"))}
+    assert_allclose(fp.Transform.from_record(settings, old)(ROWS), chain(ROWS).sign())
+
+
+@pytest.mark.parametrize("kind", ["lda", "est"])
+@pytest.mark.parametrize("classes", [2, 3, 4, 5])
+def test_l2_is_skipped_after_a_projection_for_few_classes(tmp_path, kind, classes):
+    chain, fresh = fp.Chain(f"{kind}+l2").fit(ROWS, LABELS % classes), fp.Chain(f"{kind}+l2")
+    projected = ROWS @ chain.steps[0].components.numpy().T
+    expected = projected if classes < 5 else normalize(projected)
+    chain.save(tmp_path / "chain")
+    fresh.load_state_dict(chain.state_dict())
+    for each in (chain, fresh, fp.Transform.load(tmp_path / "chain")):
+        assert_allclose(each(ROWS), expected)
+
+
+@pytest.mark.parametrize("name", ["lda+l2", "est+l2", "pca(dim=1)+l2"])
+def test_two_classes_stay_easy(name):
+    rows, labels = load_breast_cancer(return_X_y=True)
+    projected = fp.Chain(name).fit(rows[::2], labels[::2])(rows)
+    model = NearestCentroid().fit(projected[::2], labels[::2])
+    assert model.score(projected[1::2], labels[1::2]) > 0.85
+
+
+def test_whiten_against_scipy(hardware, algebra):
+    within = np.mean([np.cov(ROWS[c == LABELS].T, bias=True) for c in np.unique(LABELS)], 0)
+    root = sqrtm(within + 0.5 * np.trace(within) / 12 * np.eye(12))
+    rows = torch.from_numpy(ROWS).to(hardware)
+    found = fp.Chain("whiten(shrinkage=0.5)").fit(rows, LABELS)(rows)
+    assert_allclose(found.cpu(), np.linalg.solve(root, (ROWS - ROWS.mean(0)).T).T, atol=1e-9)
+
+
+class Mix(fp.Transform):
+    kind = "mix"
+
+    def __init__(self, weights=None, power=1):
+        super().__init__()
+        self.weights, self.power = weights, power
+        self.layer = torch.nn.Linear(12, 12).double()
+
+    def forward(self, rows):
+        weights = 1 if self.weights is None else torch.as_tensor(self.weights)
+        return self.layer(rows * weights) ** self.power
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, torch.tensor, torch.nn.Parameter])
+def test_a_custom_transform_holds_arrays_and_parameters(tmp_path, wrap):
+    weights = wrap(torch.arange(12.0) if wrap is torch.nn.Parameter else np.arange(12.0))
+    chain = (Mix(weights, 3) + "center").fit(ROWS[::2])
+    chain.save(tmp_path / "mine")
+    loaded = fp.Transform.load(tmp_path / "mine")
+    assert type(loaded.steps[0].weights) is type(weights)
+    assert loaded.name == chain.name
+    assert torch.equal(loaded(ROWS), chain(ROWS))
+    protocol = {"labels": LABELS[1::2], "shots": 1, "queries": 1, "episodes": 20}
+    expected = fp.evaluate(chain(ROWS[1::2]).detach(), **protocol)
+    assert fp.evaluate(ROWS[1::2], transform=loaded, **protocol).average == expected.average
+
+
+def test_a_custom_transform_is_found_by_name(tmp_path, monkeypatch):
+    assert (
+        fp.evaluate(make_bank(dim=12).double(), transform="mix+l2", episodes=2).method == "mix+l2"
+    )
+    with pytest.raises(TypeError, match="weights is a Identity"):
+        Mix(torch.nn.Identity()).save(tmp_path / "mine")
+    Mix().save(tmp_path / "mine")
+    monkeypatch.delitem(KINDS, "mix")
+    with pytest.raises(ValueError, match="'mix' is unknown; import the module"):
+        fp.Transform.load(tmp_path / "mine")
+
+
 def test_bad_files(tmp_path):
     path = tmp_path / "est.npz"
     fp.EST().fit(ROWS, LABELS).save(path)
     with pytest.raises(ValueError, match="holds est"):
         fp.LDA.load(path)
     arrays = dict(np.load(path))
-    newer = json.dumps(json.loads(arrays["header"].item()) | {"version": 2})
+    newer = json.dumps(json.loads(arrays["header"].item()) | {"version": 3})
     for changed, message in [
         (arrays | {"header": newer}, "upgrade fastproto"),
         ({"header": arrays["header"]}, "damaged"),
@@ -161,7 +241,7 @@ def test_bad_files(tmp_path):
         (lambda: fp.EST().fit(ROWS, LABELS * 0), "two classes"),
         (lambda: fp.EST()(ROWS), "not fitted"),
         (lambda: fp.Center().fit(ROWS)(ROWS[:, :1]), "width 12"),
-        (lambda: fp.Chain("est+whiten"), "'whiten'.*is not one of"),
+        (lambda: fp.Chain("est+bleach"), "'bleach'.*is not one of"),
         (lambda: fp.Chain("est(dim=print())"), "must look like"),
     ],
 )

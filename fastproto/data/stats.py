@@ -3,18 +3,19 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fastproto.data.arrays import Labels
 from fastproto.data.bank import FeatureBank
-from fastproto.data.inputs import as_bank
+from fastproto.data.fingerprints import Fingerprints, fingerprint
+from fastproto.data.inputs import Features, as_bank
 from fastproto.kernels import Centres, backend_for
 from fastproto.kernels.linalg import algebra_for, float64_home, without_autocast
 from fastproto.utils.checks import checked_device, require_memory
-from fastproto.utils.distributed import my_runs, sum_over_ranks
+from fastproto.utils.distributed import rank_chunks, sum_over_ranks
 from fastproto.utils.progress import report_progress
 
 
@@ -40,8 +41,8 @@ class ClassStats:
 
 
 def class_stats(
-    features: Any,
-    labels: Any = None,
+    features: Features,
+    labels: Labels | None = None,
     *,
     split: str = "all",
     device: str | torch.device | None = None,
@@ -50,6 +51,13 @@ def class_stats(
 
     `features` and `labels` are those of `evaluate`. Rows are read in chunks, each of which is
     moved to `device`, so a memory-mapped bank may be larger than memory.
+
+    Raises:
+        ValueError: if the features have no labels, or no such split.
+
+    Example:
+        >>> stats = fp.class_stats(features, labels)
+        >>> stats.between.trace() / stats.within.trace()
     """
     bank = as_bank(features, labels).select(split)
     moments = Moments(bank, device=None if device is None else checked_device(device))
@@ -75,8 +83,8 @@ class Moments:
         self.dtype = torch.promote_types(bank.table.rows.dtype, torch.float32)
         self.counts = torch.from_numpy(bank.index.sizes).to(self.device, torch.float64)
         class_of_rows = bank.index.class_of_rows(len(bank.table.rows))
-        self._numbers = np.flatnonzero(class_of_rows >= 0)
-        self._row_classes = torch.from_numpy(class_of_rows[self._numbers]).to(self.device)
+        self._indices = np.flatnonzero(class_of_rows >= 0)
+        self._row_classes = torch.from_numpy(class_of_rows[self._indices]).to(self.device)
         self._step = max(1024, bank.chunk_rows(self.device))
 
     def after(self, step: Callable[[Tensor], Tensor]) -> "Moments":
@@ -84,15 +92,14 @@ class Moments:
         prepare = step if earlier is None else lambda rows: step(earlier(rows))
         return Moments(self.bank, prepare, self.device)
 
-    def read(self, numbers: np.ndarray) -> Tensor:
-        rows = self.bank.read(numbers).to(self.device)
+    def read(self, indices: np.ndarray) -> Tensor:
+        rows = self.bank.read(indices).to(self.device)
         with without_autocast(self.device):
             return rows if self._prepare is None else self._prepare(rows).contiguous()
 
     @cached_property
-    def hashes(self) -> Tensor:
-        """A hash of each row."""
-        return self.bank.hash_rows(self._numbers, self.read)
+    def fingerprints(self) -> Fingerprints:
+        return fingerprint(self.bank, self._indices, tested=False, read=self.read)
 
     @cached_property
     def means(self) -> Tensor:
@@ -131,9 +138,9 @@ class Moments:
         return bool(np.ptp(self.bank.index.sizes) == 0)
 
     def _chunks(self) -> Iterator[tuple[Tensor, Tensor]]:
-        for first, last in my_runs(len(self._numbers), self._step):
-            report_progress("class statistics", first, len(self._numbers))
-            yield self.read(self._numbers[first:last]), self._row_classes[first:last]
+        for first, last in rank_chunks(len(self._indices), self._step):
+            report_progress("class statistics", first, len(self._indices))
+            yield self.read(self._indices[first:last]), self._row_classes[first:last]
 
     def _new_covariance(self) -> Tensor:
         if self.device.type == "cpu":
@@ -158,4 +165,4 @@ class Moments:
         sum_over_ranks(scatter)
         # Residuals about the rounded means are exact; this is what the rounding adds to them.
         scatter -= self._scatter((self.means - anchors) * (self.counts.sqrt() * scales)[:, None])
-        return scatter.tril_().add_(scatter.tril(-1).T).div_(len(self._numbers))
+        return scatter.tril_().add_(scatter.tril(-1).T).div_(len(self._indices))

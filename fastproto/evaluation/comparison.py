@@ -9,8 +9,10 @@ from typing import Any, Unpack
 
 import numpy as np
 
+from fastproto.data.arrays import Labels
+from fastproto.data.inputs import Features
 from fastproto.episodes.options import check_names, lists_options
-from fastproto.evaluation.experiment import Experiment, Features, Labels, Options, with_defaults
+from fastproto.evaluation.experiment import Experiment, Options, with_defaults
 from fastproto.io.layouts import Path
 from fastproto.methods.method import make_method
 from fastproto.results.plots import plot_curves
@@ -131,7 +133,7 @@ def compare(
     check_names(compare, options)
     experiment = Experiment(features, labels, with_defaults(options, interval="fresh"), by_class)
     if methods is None:
-        methods = WITH_BASE if experiment.transforms.has_base else WITHOUT_BASE
+        methods = WITH_BASE if experiment.base.exists else WITHOUT_BASE
     is_one = isinstance(methods, str) or not isinstance(methods, Iterable)
     given = [methods] if is_one else list(methods)
     if not given:

@@ -7,16 +7,18 @@ from typing import Any, Unpack
 import numpy as np
 import torch
 
+from fastproto.data.arrays import Labels
+from fastproto.data.inputs import Features
 from fastproto.data.stats import Moments
 from fastproto.episodes.options import check_names, lists_options
 from fastproto.evaluation import theory
-from fastproto.evaluation.experiment import Experiment, Features, Labels, Options, with_defaults
-from fastproto.evaluation.runner import score
+from fastproto.evaluation.experiment import Experiment, Options, with_defaults
 from fastproto.io.layouts import Path
-from fastproto.methods.method import make_method
+from fastproto.methods.method import MethodLike, make_method
 from fastproto.results.plots import View, plot_views
 from fastproto.results.report import Report, Tabular, percent, plain, records_of
 from fastproto.results.result import Curve, Result
+from fastproto.utils.progress import progress_if_slow
 
 _ASSUMPTIONS = [
     "gaussian: Cao's bound. It holds only for Gaussian classes that share one covariance.",
@@ -129,25 +131,47 @@ def _view(moments: Moments, eigenvalues: np.ndarray) -> View:
 @lists_options(Options)
 def diagnose(
     features: Features,
-    labels: Labels | None = None,
+    labels: Labels | Path | None = None,
     *,
-    transform: Any = None,
+    transform: MethodLike = None,
     **options: Unpack[Options],
 ) -> Diagnosis:
     """Measure the accuracy, and set the theory's quantities for the same classes beside it.
 
-    The arguments are `evaluate`'s. With `transform`, everything is measured after it.
+    The arguments are `evaluate`'s, but episodes are 2-way by default. With `transform`,
+    everything is measured after it.
+
+    Returns:
+        The variance ratio, the intrinsic dimension and three lower bounds, beside the accuracy.
+
+    Raises:
+        ValueError: as `evaluate` does, and for what the bounds do not cover: any head but the
+            prototypes, class embeddings, or episodes that differ in shape.
+
+    Example:
+        >>> found = fp.diagnose(features, labels, transform="l2")
+        >>> found.variance_ratio, found.bounds["moment"]
     """
     check_names(diagnose, options)
     method = make_method(transform)
-    if method.name != method.transform.name:
-        raise ValueError(
-            f"the bounds are for prototypes on fixed features, so not for {method.name}"
-        )
-    experiment = Experiment(features, labels, with_defaults(options, ways=2))
-    chain, note = experiment.transforms.fit(method.transform)
-    transformed, part = experiment.transforms.apply(chain), experiment.protocol.split or "all"
-    before = Moments(experiment.banks.support.select(part))
-    after = Moments(transformed.support.select(part)) if chain.steps else before
-    result = score(transformed, experiment.protocol, method, note, experiment.extras)
-    return Diagnosis(before, after, result)
+    if not method.is_fused or options.get("class_embeddings") not in (None, False):
+        what = "class_embeddings" if method.is_fused else method.name
+        raise ValueError(f"the bounds are for prototypes on fixed features, so not for {what}")
+    if options.get("replay") is None and options.get("protocol") is None:
+        options = with_defaults(options, ways=2)
+    with progress_if_slow():
+        experiment = Experiment(features, labels, options)
+        protocol = experiment.protocol
+        if not getattr(protocol, "is_regular", True) or protocol.min_shots is not None:
+            raise ValueError(
+                "the bounds are for one number of ways and equal shots, so not for a range of "
+                "ways, min_shots, shots of 0 or 'all', dirichlet, outliers or protocol"
+            )
+        chain, note = experiment.transforms.fit(method.transform)
+        result, part = experiment.score(method, chain, note), protocol.split or "all"
+        before = after = Moments(experiment.banks.support.select(part))
+        if chain.steps and options.get("replay") is None:
+            after = Moments(experiment.transforms.apply(chain).support.select(part))
+        elif chain.steps:  # only the replayed rows have been transformed
+            after = before.after(chain)
+        return Diagnosis(before, after, result)

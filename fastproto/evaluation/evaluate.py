@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any, Unpack
+from typing import Unpack
 
+from fastproto.data.arrays import Labels
+from fastproto.data.inputs import Features
 from fastproto.episodes.options import check_names, lists_options
-from fastproto.evaluation.experiment import Experiment, Features, Labels, Options
-from fastproto.heads import Head
-from fastproto.methods.method import make_method
+from fastproto.evaluation.experiment import Experiment, Options
+from fastproto.io.layouts import Path
+from fastproto.methods.method import HeadLike, MethodLike, make_method
 from fastproto.results.result import Result
+from fastproto.utils.progress import progress_if_slow
 
 
 @lists_options(Options)
 def evaluate(
     features: Features,
-    labels: Labels | None = None,
+    labels: Labels | Path | None = None,
     *,
-    transform: Any = None,
-    head: str | Head = "prototype",
+    transform: MethodLike = None,
+    head: HeadLike = "prototype",
     by_class: bool = False,
     **options: Unpack[Options],
 ) -> Result:
@@ -27,7 +30,8 @@ def evaluate(
     you give is met or refused.
 
     Args:
-        features: [classes, rows, D]; [n, D] with `labels`; {label: rows}; a FeatureBank; or a path.
+        features: [classes, rows, D]; [n, D] with `labels`; {label: rows}; a FeatureBank; a table;
+            or a path.
         labels: [n] integers or strings, in any order.
         transform: a fitted transform, one to fit on `base`, or a method's name such as "est+l2".
         head: a name such as "ridge", one of `fp.heads`, or a function (support, labels, query,
@@ -38,8 +42,8 @@ def evaluate(
         The accuracy and its interval at each shot. It prints as a table.
 
     Raises:
-        ValueError: if the bank cannot give the episodes asked for, or a transform or the query
-            pool holds rows that are under test.
+        ValueError: if the bank cannot give the episodes asked for, or if queries would have been
+            seen before: by a fitted transform, in the base, or as copies among the supports.
         TypeError: for an unknown option, or an argument of the wrong type.
 
     Example:
@@ -48,4 +52,5 @@ def evaluate(
     """
     check_names(evaluate, options)
     method = make_method(transform, head)
-    return Experiment(features, labels, options, by_class).run([method])[0]
+    with progress_if_slow():
+        return Experiment(features, labels, options, by_class).run([method])[0]

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fastproto.data.stats import ClassStats, Moments
 from fastproto.kernels.linalg import algebra_for
+from fastproto.utils.memory import chunk_length
 
 
 def variance_ratio(stats: ClassStats | Moments) -> float:
@@ -87,7 +88,7 @@ def _class_moments(moments: Moments, deltas: Tensor) -> Tensor:
     S is a class's covariance and e a residual. Classes of one size are taken together.
     """
     index, dim = moments.bank.index, moments.dim
-    result, budget = deltas.new_empty(len(index), 6), max(1, 2**22 // dim)
+    result, budget = deltas.new_empty(len(index), 6), chunk_length(16 * dim, deltas.device)
     for size in np.unique(index.sizes).tolist():
         alike = np.flatnonzero(index.sizes == size)
         for batch in np.array_split(alike, range(step := max(1, budget // size), len(alike), step)):

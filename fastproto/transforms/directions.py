@@ -4,11 +4,16 @@
 function returns eigenvalues [..., count] and unit directions [..., count, D].
 """
 
+from typing import Any
+
 from torch import Tensor
 
 from fastproto.kernels.linalg import Algebra, Array
 
 NEGLIGIBLE = 1e-10  # of the largest eigenvalue
+# Fewer classes give at most three directions, where length is much of what tells them apart: with
+# two, l2 would keep only a sign. An l2 that directly follows such a projection is skipped.
+FEWEST_CLASSES_FOR_L2 = 5
 
 
 def est_directions(
@@ -29,10 +34,7 @@ def lda_directions(
     with algebra.working(within.shape[-1]) as xp:
         matrix, means = algebra.array(within) * 1, algebra.array(offsets)
         at = xp.arange(matrix.shape[-1])
-        spread, separation = matrix[..., at, at].sum(-1), (means * means).sum((-2, -1))
-        # With no spread within classes every shrinkage gives the same directions.
-        ridge = xp.where(spread > NEGLIGIBLE * separation, shrinkage * spread / width, separation)
-        matrix[..., at, at] += (ridge + (ridge + spread <= 0))[..., None]
+        matrix[..., at, at] += _ridge(xp, matrix, means, shrinkage, width)[..., None]
         means = _narrow_factor(algebra, means)
         if shrinkage < 1e-4:
             _check_invertible(xp.linalg.eigvalsh(matrix), shrinkage)
@@ -42,6 +44,26 @@ def lda_directions(
         vectors = (solved @ mixes).mT
         lengths = (vectors * vectors).sum(-1)[..., None] ** 0.5
         return algebra.tensor(values), algebra.tensor(vectors / lengths.clip(1e-300, None))
+
+
+def whitening_matrix(algebra: Algebra, offsets: Tensor, within: Tensor, shrinkage: float) -> Tensor:
+    """Return the symmetric (within + ridge)^(-1/2) [D, D], with LDA's ridge."""
+    with algebra.working(len(within)) as xp:
+        matrix = algebra.array(within)
+        values, axes = xp.linalg.eigh(matrix)
+        ridge = _ridge(xp, matrix, algebra.array(offsets), shrinkage, len(within))
+        values = values.clip(0, None) + ridge
+        if shrinkage < 1e-4:
+            _check_invertible(values, shrinkage)
+        return algebra.tensor(axes * values**-0.5 @ axes.T)
+
+
+def _ridge(xp: Any, within: Array, offsets: Array, shrinkage: float, width: int) -> Array:
+    at = xp.arange(within.shape[-1])
+    spread, separation = within[..., at, at].sum(-1), (offsets * offsets).sum((-2, -1))
+    # With no spread within classes every shrinkage gives the same directions.
+    ridge = xp.where(spread > NEGLIGIBLE * separation, shrinkage * spread / width, separation)
+    return ridge + (ridge + spread <= 0)
 
 
 def _narrow_factor(algebra: Algebra, offsets: Array) -> Array:

@@ -6,11 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastproto.data.inputs import Features
 from fastproto.data.stats import Moments
 from fastproto.kernels.linalg import exact_product_dtype
 from fastproto.kernels.tracing import is_traced
 from fastproto.transforms.base import Transform
-from fastproto.transforms.directions import est_directions, is_significant, lda_directions
+from fastproto.transforms.directions import (
+    FEWEST_CLASSES_FOR_L2,
+    est_directions,
+    is_significant,
+    lda_directions,
+    whitening_matrix,
+)
 from fastproto.utils.checks import real_number, whole_number
 
 DEFAULT_DIM = 60
@@ -21,7 +28,7 @@ class L2(Transform):
 
     kind = "l2"
 
-    def forward(self, features: Any) -> Tensor:
+    def forward(self, features: Features) -> Tensor:
         rows = self._accept(features)
         # Only here can a branch look at a value without a wait or a broken trace.
         if rows.is_cpu and not (is_traced(rows) or torch.jit.is_tracing()):
@@ -43,9 +50,38 @@ class Center(Transform):
     def _learn(self, moments: Moments) -> tuple[Tensor]:
         return (moments.mean,)
 
-    def forward(self, features: Any) -> Tensor:
+    def forward(self, features: Features) -> Tensor:
         rows = self._accept(features)
         return rows - self.mean.to(rows)
+
+
+class Whiten(Transform):
+    """(z - `mean`) times `matrix` [D, D], the inverse root of within + ridge, with LDA's ridge.
+
+    Unlike LDA it keeps every direction, so it does not lose at many shots.
+    """
+
+    kind, learns, needs_labels = "whiten", ("mean", "matrix"), True
+    mean: Tensor
+    matrix: Tensor
+
+    def __init__(self, shrinkage: float = 1.0) -> None:
+        super().__init__()
+        self.shrinkage = real_number("shrinkage", shrinkage, zero_ok=True)
+
+    def _learn(self, moments: Moments) -> tuple[Tensor, Tensor]:
+        statistics = moments.offsets, moments.within
+        return moments.mean, whitening_matrix(moments.algebra, *statistics, self.shrinkage)
+
+    def forward(self, features: Features) -> Tensor:
+        rows = self._accept(features)
+        return _project(rows - self.mean.to(rows), self.matrix)
+
+
+def _project(rows: Tensor, directions: Tensor) -> Tensor:
+    wide = rows.dtype if torch.compiler.is_compiling() else exact_product_dtype(rows.device)
+    exact = rows.to(torch.promote_types(rows.dtype, wide))
+    return (exact @ directions.to(exact).T).to(rows.dtype)
 
 
 class _Projection(Transform):
@@ -70,17 +106,27 @@ class _Projection(Transform):
             raise ValueError(f"dim={self.dim} is more than the features' width, {moments.dim}")
         most = min(moments.dim, moments.classes - 1) if self.needs_labels else moments.dim
         values, vectors = self._solve(moments, self.dim or min(DEFAULT_DIM, most))
+        has_few_classes = self.needs_labels and moments.classes < FEWEST_CLASSES_FOR_L2
+        self.skips_l2 = has_few_classes or len(vectors) == 1
         signs = vectors.gather(1, vectors.abs().argmax(1, keepdim=True)).sign()
         return (vectors * signs).contiguous(), values
 
     def _solve(self, moments: Moments, count: int) -> tuple[Tensor, Tensor]:
         raise NotImplementedError
 
-    def forward(self, features: Any) -> Tensor:
-        rows = self._accept(features)
-        wide = rows.dtype if torch.compiler.is_compiling() else exact_product_dtype(rows.device)
-        exact = rows.to(torch.promote_types(rows.dtype, wide))
-        return (exact @ self.components.to(exact).T).to(rows.dtype)
+    def forward(self, features: Features) -> Tensor:
+        return _project(self._accept(features), self.components)
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(self.skips_l2, device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.skips_l2 = bool(state)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        # Version 1 always applied its l2, and what it stored must go on giving the same rows.
+        state.setdefault(prefix + "_extra_state", torch.tensor(False, device="cpu"))
+        super()._load_from_state_dict(state, prefix, *rest)
 
 
 class PCA(_Projection):

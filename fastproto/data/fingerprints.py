@@ -1,0 +1,146 @@
+"""Recognising the rows that two sets share, even after they were rounded or rescaled.
+
+A row has an exact hash, and three tolerant ones. A tolerant hash names the cell of a grid in which
+the row's direction falls, after a fixed random projection to a few dimensions. Rounding moves
+some rows to another cell, which does no harm, as only the share of rows that match is wanted.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastproto.data.bank import FeatureBank
+from fastproto.kernels import backend_for
+from fastproto.kernels.linalg import exact_product_dtype, without_autocast
+from fastproto.kernels.splitmix import high_bits, random_word
+
+# Saved transforms hold hashes that depend on these.
+_SKETCH_DIM = 16
+_FINE, _COARSE = 1 / 1024, 1 / 16  # a cell's side, for a sketch of length 1
+_MOST_HASHES = 2**20
+
+# Up to this many shared rows, or this share of the tested ones, pass as chance duplicates.
+CHANCE_ROWS, _CHANCE_SHARE = 10, 0.02
+_DISCRETE_BITS = 32  # rows that carry less information than this may recur by chance
+
+
+class Fingerprints(NamedTuple):
+    """Hashes of a set of rows, on the host. Copies count once, unless the features are discrete."""
+
+    hashes: Tensor  # [n], exact and ascending; of very many, the smallest
+    # [m, 3], for a sample: the fine cell, the coarse one, and that after standardising the columns.
+    cells: Tensor
+    fraction: float = 1.0  # of the set's rows that were hashed
+
+
+def fingerprint(
+    bank: FeatureBank,
+    rows: np.ndarray,
+    *,
+    tested: bool,
+    read: Callable[[np.ndarray], Tensor] | None = None,
+    sampled: bool = False,
+) -> Fingerprints:
+    """Return the fingerprints of some of a bank's rows, as `read` gives them.
+
+    Of two sets to compare, one must be `tested`, so that their samples are independent. With
+    `sampled`, the cost grows only as the root of the rows, but a few rows in many may be missed.
+    """
+    read, total = read or bank.read, len(rows)
+    # Two samples of this size from one set have about a thousand rows in common.
+    size = min(32 * math.isqrt(total), max(1024, 2**24 // bank.dim))
+    random = np.random.default_rng(int(tested))
+    chosen = np.arange(total) if total <= size else np.sort(random.choice(total, size, False))
+    sample = read(rows[chosen])
+    of_sample = hash_rows(sample)
+    hashes = of_sample if sampled or total <= size else bank.hash_rows(rows, read).cpu().numpy()
+    fraction, distinct = len(hashes) / total, np.unique(hashes)
+    if len(distinct) < len(hashes) and is_discrete(sample):
+        hashes = np.sort(hashes)
+    else:
+        hashes, firsts = distinct, np.unique(of_sample, return_index=True)[1]
+        if len(firsts) < len(sample):
+            sample = sample[torch.from_numpy(firsts).to(sample.device)]
+    cells = _cells(sample, standardise=not sampled)
+    return Fingerprints(torch.from_numpy(hashes[:_MOST_HASHES].copy()), cells, fraction)
+
+
+def shared_share(seen: Fingerprints, tested: Fingerprints) -> float:
+    """Return the share of the tested rows found among those seen; 0 if chance can explain them."""
+    theirs, ours = seen.hashes.numpy(), tested.hashes.numpy()
+    if not len(theirs):
+        return 0.0
+    if _MOST_HASHES in (len(theirs), len(ours)):  # the smallest hashes are a fair sample of both
+        limit = min(each[-1] for each in (theirs, ours) if len(each) == _MOST_HASHES)
+        theirs, ours = theirs[theirs <= limit], ours[ours <= limit]
+    shares = [_share(theirs, ours, seen.fraction, tested.fraction, fewest=1)]
+    if len(seen.cells) and len(tested.cells):
+        fractions = [each.fraction * len(each.cells) / len(each.hashes) for each in (seen, tested)]
+        for theirs, ours in zip(seen.cells.numpy().T, tested.cells.numpy().T, strict=False):
+            shares.append(_share(theirs, ours, fractions[0], fractions[1], fewest=5))
+    return min(1.0, max(shares))
+
+
+def _share(
+    seen: np.ndarray, tested: np.ndarray, of_seen: float, of_tested: float, fewest: int
+) -> float:
+    """The same for one kind of hash, from samples that hold these fractions of the two sets."""
+    if not (len(seen) and len(tested)):
+        return 0.0
+    distinct = np.unique(seen), np.unique(tested)
+    matches = len(np.intersect1d(*distinct, assume_unique=True))
+    # How often unlike rows share a hash within the sets predicts how often they do across them.
+    merged = len(seen) + len(tested) - sum(map(len, distinct))
+    by_chance = 2 * merged * len(seen) * len(tested) / (len(seen) ** 2 + len(tested) ** 2)
+    excess = matches - 3 * by_chance
+    share, share_of_seen = excess / len(tested) / of_seen, excess / len(seen) / of_tested
+    is_many = excess > CHANCE_ROWS and share >= _CHANCE_SHARE
+    is_most = excess >= (fewest if of_seen == of_tested == 1 else 5) and (
+        max(share, share_of_seen) > 0.5
+    )
+    return share if is_many or is_most else 0.0
+
+
+def hash_rows(rows: Tensor) -> np.ndarray:
+    return backend_for(rows.device).hash_rows(rows).cpu().numpy()
+
+
+def is_discrete(rows: Tensor) -> bool:
+    """Return whether rows [n, D] take so few values that equal ones need not be copies."""
+    bits = 0.0
+    for column in rows[:: -(-len(rows) // 1024)].cpu().double().numpy().T:
+        frequencies = np.unique(column, return_counts=True)[1] / len(column)
+        if (bits := bits - frequencies @ np.log2(frequencies)) > _DISCRETE_BITS:
+            return False
+    return True
+
+
+def _cells(rows: Tensor, standardise: bool) -> Tensor:
+    if rows.shape[1] < 4:  # too few directions to tell rows apart
+        return torch.empty(0, 3, dtype=torch.int64, device="cpu")
+    rows = rows.to(torch.promote_types(rows.dtype, exact_product_dtype(rows.device)))
+    projection = torch.from_numpy(_projection(rows.shape[1])).to(rows)
+    with without_autocast(rows.device):
+        sketch = rows @ projection
+        grids = [(sketch, _FINE), (sketch, _COARSE)]
+        if standardise:
+            centred = rows - rows.mean(0)
+            spreads = torch.linalg.vector_norm(centred, 1, dim=0)[:, None] / len(rows)
+            grids.append((centred @ (projection / spreads).where(spreads > 0, 0), _COARSE))
+    columns = []
+    for points, side in grids:
+        unit = torch.nn.functional.normalize(points.cpu().double(), eps=1e-300)
+        columns.append(hash_rows((unit / side + 0.5).floor().nan_to_num()))
+    return torch.from_numpy(np.stack(columns, 1))
+
+
+@functools.lru_cache(8)
+def _projection(dim: int) -> np.ndarray:
+    """Return [dim, _SKETCH_DIM], uniform on [-1, 1) and the same in every release."""
+    words = random_word(0, torch.arange(dim * _SKETCH_DIM, device="cpu"))
+    return high_bits(words, 40).view(dim, _SKETCH_DIM).numpy() / 2**23 - 1
