@@ -114,3 +114,19 @@ inline void solve_backward(Matrix<R> factor, Matrix<R> values, int64_t size, int
   const Matrix<R> upward{values[size - 1], -values.stride};
   update<Update::solve>(reversed, upward, 0, upward, size, columns);
 }
+
+// values become (U^T U)^-1 values.
+template <class R>
+inline void solve_factored(Matrix<R> factor, Matrix<R> values, int64_t size, int64_t columns) {
+  if (!size) return;
+  solve_forward(factor, values, size, columns);
+  solve_backward(factor, values, size, columns);
+}
+
+// An estimate of the norm of (a matrix + `ridge`)^-1, from its Cholesky factor; NaN if that failed.
+template <class R>
+inline R inverse_norm(Matrix<R> factor, int64_t size, R ridge) {
+  R trace = 0;
+  for (int64_t i = 0; i < size; ++i) trace += factor[i][i] * factor[i][i];
+  return std::min(trace, 1 / ridge);
+}

@@ -119,3 +119,41 @@ FASTPROTO_INLINE R dot(const R* left, const R* right, int64_t count) {
   if (at < count) total += zero_from<R>(count, at, pack_at(left + at) * pack_at(right + at));
   return sum_lanes(total);
 }
+
+// The sum of squares down each of a pack of columns.
+template <class R>
+FASTPROTO_INLINE Pack<R> column_squares(Matrix<R> matrix, int64_t rows, int64_t column) {
+  Pack<R> even = {}, odd = {};  // two chains, taken in turn
+  for (int64_t row = 0; row < rows; ++row) {
+    const Pack<R> newest = even + matrix.pack(row, column) * matrix.pack(row, column);
+    even = odd, odd = newest;
+  }
+  return even + odd;
+}
+
+// The length of the longest column.
+template <class R>
+inline R longest_column(Matrix<R> matrix, int64_t rows, int64_t columns) {
+  R longest = 0;
+  for (int64_t at = 0; at < columns; at += kPack<R>) {
+    const Pack<R> squares = zero_from<R>(columns, at, column_squares(matrix, rows, at));
+    for (int lane = 0; lane < kPack<R>; ++lane) longest = std::max(longest, squares[lane]);
+  }
+  return std::sqrt(longest);
+}
+
+template <class R>
+FASTPROTO_INLINE void scale_row(R* row, int64_t count, R scale) {
+  for (int64_t at = 0; at < count; at += kPack<R>) pack_at(row + at) *= scale;
+}
+
+// to += scale * from.
+template <class R>
+FASTPROTO_INLINE void add_row(const R* from, int64_t count, R scale, R* to) {
+  for (int64_t at = 0; at < count; at += kPack<R>) pack_at(to + at) += scale * pack_at(from + at);
+}
+
+template <class R>
+inline void clear_matrix(Matrix<R> matrix, int64_t rows) {
+  std::fill_n(matrix.data, rows * matrix.stride, R{});
+}

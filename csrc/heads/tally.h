@@ -18,7 +18,7 @@ struct ScoredQueries {
 template <class R>
 FASTPROTO_OUTLINE int64_t tally(const ScoreJob& job, int64_t episode, int64_t shot,
                                 const ScoredQueries<R>& queries) {
-  constexpr R kLossTolerance = 0x1p-8;  // on an estimate that is some 30 times the usual error
+  constexpr R kLossTolerance = 0x1p-6;  // on an estimate that is some 50 times the usual error
   const Pack<R> zero = {}, one = filled(R{1}), lowest = filled(-R{kInfinity});
   const int64_t ways = job.ways, shots = job.shots.size();
   Pack<R> correct = {}, loss = {}, left = {};

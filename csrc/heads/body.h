@@ -1,0 +1,31 @@
+// Heads and per-episode transforms on an episode's products. csrc/targets/ builds this for each
+// instruction set.
+
+#include "../common/simd.h"
+#include "../common/rows.h"
+#include "../common/product.h"
+#include "matrix.h"
+#include "algebra.h"
+#include "eigen.h"
+#include "products.h"
+#include "gather.h"
+#include "tally.h"
+#include "episode.h"
+#include "contrasts.h"
+#include "projection.h"
+#include "l2.h"
+#include "whiten.h"
+#include "lda.h"
+#include "est.h"
+#include "prototype.h"
+#include "linear.h"
+#include "ridge.h"
+#include "kernel_ridge.h"
+#include "knn.h"
+#include "matching.h"
+#include "newton.h"
+#include "logistic.h"
+#include "auto.h"
+#include "sweep.h"
+
+constexpr Kernels kernels_named(const char* name) { return {name, score_method}; }
