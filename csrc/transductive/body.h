@@ -1,0 +1,27 @@
+// The transductive heads' kernel, which each file of csrc/targets/ builds for its instruction set.
+
+#include "../common/simd.h"
+#include "../common/rows.h"
+#include "../common/product.h"
+#include "../heads/matrix.h"
+#include "../heads/algebra.h"
+#include "../heads/products.h"
+#include "../heads/gather.h"
+#include "../heads/tally.h"
+#include "packs.h"
+#include "episode.h"
+#include "products.h"
+#include "view.h"
+#include "centroids.h"
+#include "softmax.h"
+#include "workspace.h"
+#include "rules/soft_kmeans.h"
+#include "rules/bd_cspn.h"
+#include "rules/laplacian_shot.h"
+#include "rules/tim.h"
+#include "rules/alpha_tim.h"
+#include "rules/pt_map.h"
+#include "rules/oslo.h"
+#include "score.h"
+
+constexpr Kernels kernels_named(const char* name) { return {name, score_episodes}; }

@@ -1,0 +1,77 @@
+// Whole episodes, one to a thread: gather, multiply, and then run a head's rule at each shot count.
+
+template <class Head>
+class EpisodeScorer {
+ public:
+  EpisodeScorer(const ScoreJob& job, const OpenSet& open, const Head& head)
+      : job_(job),
+        open_(open),
+        known_(job.ways * job.queries),
+        work_(job, open),
+        rule_(head, work_) {}
+
+  void score(int64_t episode) {
+    with_element_type(job_.table.dtype, [&](auto element) {
+      work_.episode.template gather<decltype(element)>(episode, rule_.preparation());
+    });
+    if (!work_.episode.queries()) return;
+    work_.products.prepare(rule_.demand());
+    rule_.start_episode();
+    for (size_t shot = 0; shot < job_.shots.size(); ++shot) {
+      work_.start_shot(shot);
+      rule_.run();
+      write_decisions(episode, shot);
+      if (open_.novelty) write_novelty(episode, shot);
+    }
+  }
+
+ private:
+  // Logits that are not finite leave a loss of NaN, which sends the episode to the float64 path.
+  void write_decisions(int64_t episode, int64_t shot) {
+    const std::vector<int64_t>& slots = work_.episode.slots;
+    const int64_t count = slots.size();
+    labels_.resize(1, vectors_in(count));
+    labels_[0][vectors_in(count) - 1] = splat(kSettled);
+    float* labels = labels_.scalars(0);
+    for (int64_t i = 0; i < count; ++i) {
+      labels[i] = slots[i] < known_ ? job_.way_of(episode, slots[i]) : kSettled;
+    }
+    if (tally<float>(job_, episode, shot,
+                     {work_.logits.view(), nullptr, labels, slots.data(), count})) {
+      job_.loss[shot * job_.episodes + episode] = std::numeric_limits<double>::quiet_NaN();
+    }
+  }
+
+  void write_novelty(int64_t episode, int64_t shot) {
+    const std::vector<int64_t>& slots = work_.episode.slots;
+    const int64_t count = slots.size(), shots = job_.shots.size();
+    double* out = open_.novelty + episode * (known_ + open_.count) * shots + shot;
+    for (int64_t first = 0; first < count; first += kLanes) {
+      const Floats novelty = rule_.novelty(first / kLanes);
+      for (int64_t i = first; i < std::min(first + kLanes, count); ++i) {
+        out[slots[i] * shots] = novelty[i - first];
+      }
+    }
+  }
+
+  const ScoreJob& job_;
+  const OpenSet& open_;
+  const int64_t known_;  // slots for the ways' queries
+  Workspace work_;
+  Rule<Head> rule_;
+  PackMatrix labels_;
+};
+
+inline void score_episodes(const ScoreJob& job, const OpenSet& open, const Head& head,
+                           int threads) {
+  share_work(job.episodes, threads, [&](WorkQueue& queue) {
+    std::visit(
+        [&](const auto& chosen) {
+          EpisodeScorer scorer(job, open, chosen);
+          for (int64_t episode, end; queue.take(episode, end);) {
+            for (; episode < end; ++episode) scorer.score(episode);
+          }
+        },
+        head);
+  });
+}
