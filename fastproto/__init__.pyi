@@ -36,6 +36,7 @@ from .transforms import PCA as PCA
 from .transforms import Center as Center
 from .transforms import Chain as Chain
 from .transforms import Transform as Transform
+from .transforms import Whiten as Whiten
 from .utils.distributed import spread as spread
 
 __version__: str

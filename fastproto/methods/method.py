@@ -8,7 +8,7 @@ import torch
 
 from fastproto.heads import EpisodeTransform, Function, Head, Pipeline, Prototype
 from fastproto.heads.function import HeadFunction
-from fastproto.transforms import L2, Chain, Transform, base
+from fastproto.transforms import L2, Chain, Transform
 from fastproto.transforms.per_episode import EpisodeL2
 from fastproto.utils.names import Named, build_steps, kinds_of
 
@@ -79,7 +79,7 @@ def _steps_of(given: MethodLike) -> list[Named]:
     if given is None:
         return []
     if isinstance(given, str):
-        return build_steps(given, getattr(base, "KINDS", {}) | kinds_of(Named))
+        return build_steps(given)
     if isinstance(given, Named):
         return [given]
     if isinstance(given, tuple | list | torch.nn.Sequential):

@@ -9,14 +9,13 @@ from fastproto.episodes.step import EpisodeStep
 from fastproto.kernels import Step
 from fastproto.kernels.linalg import Algebra, algebra_for
 from fastproto.transforms.directions import (
+    FEWEST_CLASSES_FOR_L2,
     NEGLIGIBLE,
     est_directions,
     is_significant,
     lda_directions,
 )
 from fastproto.utils.checks import real_number
-
-FEWEST_CLASSES_FOR_L2 = 5
 
 
 class EpisodeTransform(EpisodeStep):
