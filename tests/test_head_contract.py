@@ -14,7 +14,13 @@ from fastproto.methods.method import make_method
 from fastproto.utils.names import kinds_of
 
 # Fewer steps than the papers', where those would take most of the suite's time.
-SHORTER = {"baseline": "(epochs=5)", "baseline++": "(epochs=5)", "alpha-tim": "(steps=30)"}
+SHORTER = {
+    "baseline": "(epochs=5)",
+    "baseline++": "(epochs=5)",
+    "alpha-tim": "(steps=30)",
+    "tim": "(steps=20)",
+    "pt-map": "(steps=4, sweeps=10)",
+}
 METHODS = [
     *(
         kind + SHORTER.get(kind, "")

@@ -123,6 +123,27 @@ def test_probes_match_scikit_learn(hardware, kind, ways, shots, dim, scale, stre
     assert_result(result, scores, 1e-4)
 
 
+@pytest.mark.parametrize("name", ["ridge", "logistic", "logistic(C=300)"])
+@pytest.mark.parametrize(
+    ("ways", "shots", "dim"), [(60, [2, 12], 64), (3, [5, 90], 7), (40, [6], 400)]
+)
+def test_probes_at_many_ways_or_shots_match_scikit_learn(hardware, name, ways, shots, dim):
+    bank = make_bank(ways, 100, dim) * torch.linspace(0.1, 2, dim) + 1
+    result = fp.evaluate(
+        bank.to(hardware), head=name, ways=ways, shots=shots, queries=8, episodes=1
+    )
+    oracle = RidgeClassifier()
+    if name != "ridge":
+        oracle = LogisticRegression(C=300 if "C" in name else 1, solver="newton-cg", tol=1e-10)
+    for place, k in enumerate(shots):
+        ((support, labels, query, truth),) = each_episode(bank, result, k)
+        accuracy, loss = accuracy_and_loss(
+            oracle.fit(support, labels).decision_function(query), truth
+        )
+        assert result.accuracy[place] == pytest.approx(accuracy)
+        assert result.loss[place] == pytest.approx(loss, rel=1e-4)
+
+
 def unit(rows):
     return rows / np.linalg.norm(rows, axis=1, keepdims=True)
 

@@ -10,22 +10,38 @@ from fastproto.heads.neighbours import KNN, Matching
 from fastproto.heads.pipeline import Pipeline
 from fastproto.heads.prototype import Prototype
 from fastproto.heads.ridge import Ridge
+from fastproto.heads.transductive import (
+    BDCSPN,
+    OSLO,
+    PTMAP,
+    TIM,
+    AlphaTIM,
+    LaplacianShot,
+    SoftKMeans,
+)
 from fastproto.transforms.per_episode import EpisodeTransform
 
 __all__ = [
+    "BDCSPN",
     "KNN",
+    "OSLO",
+    "PTMAP",
+    "TIM",
+    "AlphaTIM",
     "Baseline",
     "BaselinePlusPlus",
     "EpisodeTransform",
     "Function",
     "Head",
     "Kernel",
+    "LaplacianShot",
     "LinearHead",
     "Logistic",
     "Matching",
     "Pipeline",
     "Prototype",
     "Ridge",
+    "SoftKMeans",
     "State",
     "Support",
 ]
