@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import typer
 
+from fastproto.cli.check import check
 from fastproto.cli.classifier import fit, predict
 from fastproto.cli.common import one_line_errors
 from fastproto.cli.demo import demo
@@ -20,6 +21,7 @@ def main() -> None:
 
 COMMANDS: list[Callable[..., None]] = [
     demo,
+    check,
     evaluate,
     compare,
     diagnose,

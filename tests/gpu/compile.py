@@ -62,9 +62,9 @@ def score(backend, ways, shots, queries, dim, dtype, predict=True):
     backend.score_episodes(table, table, support, query, shots, query.int() if predict else None)
 
 
-def multiply(backend, supports, queries, dim, dtype, centred=True):
+def multiply(backend, supports, queries, dim, dtype):
     table = torch.zeros(9, dim, dtype=dtype)
-    backend.episode_products(table, table, indices(2, supports), indices(2, queries), centred)
+    backend.episode_products(table, table, indices(2, supports), indices(2, queries), True)
 
 
 def differentiate(backend, mode, metric, ways, dim, dtype, temperature=None):
@@ -100,7 +100,7 @@ def launch_odd(backend):
     score(backend, 3, (37,), 15, 333, torch.bfloat16)
     score(backend, 5, (1, 5), 15, 640, torch.float64, predict=False)
     multiply(backend, 50, 75, 640, torch.float32)
-    multiply(backend, 5, 0, 333, torch.float16, centred=False)
+    multiply(backend, 5, 0, 333, torch.float16)
     differentiate(backend, op.MEAN, op.SQEUCLIDEAN, 20, 1600, torch.float32)
     differentiate(backend, op.LOSSES, op.COSINE, 5, 33, torch.bfloat16, torch.ones(()))
     differentiate(backend, op.PROTOTYPES, op.SQEUCLIDEAN, 5, 640, torch.float16)

@@ -45,7 +45,10 @@ class TritonBackend(LossKernels):
         query: Tensor,
         shots: tuple[int, ...],
         predictions: Tensor | None = None,
+        truth: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
+        if truth is not None:  # only a CPU's batches have it, so this is the interpreter
+            return super().score_episodes(table, pool, support, query, shots, predictions, truth)
         with torch.cuda.device_of(query):
             return score.score_episodes(
                 table, pool, support, query, shots, predictions, self._tensor_cores

@@ -56,24 +56,18 @@ def _multiply_rows(
     totals, squares = tl.zeros((ROWS, COLUMNS), tl.float64), tl.zeros((COLUMNS, DEPTH), tl.float64)
     for start in range(0, dim, DEPTH):
         channels = start + tl.arange(0, DEPTH)
-        a = _load_wide(left, has_left, channels, dim)
-        b = _load_wide(right, column < width, channels, dim)
+        a = load_rows(left, has_left, channels, dim, tl.float64)
+        b = load_rows(right, column < width, channels, dim, tl.float64)
         if CENTRED:
             origin = tl.load(centre + channels, channels < dim, 0.0).to(tl.float64)[None, :]
             a, b = a - origin, b - origin
+        if table.dtype.element_ty.primitive_bitwidth == 16:
+            # Triton lays out an operand for the narrowest type that it was computed from, and fails
+            # on 16 bits in a float64 product. A sum of one term hides where the values came from.
+            a, b = tl.sum(a[:, :, None], 2), tl.sum(b[:, :, None], 2)
         totals = tl.dot(a, tl.trans(b), totals, input_precision="ieee", out_dtype=tl.float64)
         squares += b * b
 
     cells = (episode * supports + row)[:, None] * width + column[None, :]
     tl.store(products + cells, totals, has_left[:, None] & (column < width)[None, :])
     tl.store(lengths + query_slot, tl.sum(squares, 1), is_query & (tile < across))
-
-
-@triton.jit
-def _load_wide(rows, present, channels, dim):
-    values = load_rows(rows, present, channels, dim, tl.float64)
-    if rows.dtype.element_ty.primitive_bitwidth == 16:
-        # Triton lays out an operand for the type that was loaded, and has no such layout for a
-        # float64 product. A sum of one term hides where the values came from.
-        values = tl.sum(values[:, :, None], 2)
-    return values
