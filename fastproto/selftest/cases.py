@@ -44,6 +44,7 @@ def all_cases() -> dict[str, Case]:
         "loss and gradients": partial(_loss, bank),
         "logits and gradients": partial(_logits, bank),
         "episode products": partial(_products, bank),
+        "hashes of rows": partial(_hashes, bank),
     }
     for name in ("pca(dim=32)", "est(dim=32)", "lda(dim=32)"):
         cases[name] = partial(_with_base, bank, base, name)
@@ -109,3 +110,8 @@ def _products(bank: Tensor, place: Place) -> Answers:
     indices = torch.arange(4 * 125, device=rows.device).view(125, 4).T
     support, query = (part.contiguous() for part in indices.split([50, 75], 1))
     return list(backend_for(rows.device).episode_products(rows, rows, support, query, True))
+
+
+def _hashes(bank: Tensor, place: Place) -> Answers:
+    rows = place(bank.flatten(0, 1))
+    return [backend_for(rows.device).hash_rows(rows).view(torch.uint8).int()]

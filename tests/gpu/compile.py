@@ -85,6 +85,8 @@ def train(backend, ways, dim, cosine_scale):
 
 def launch_largest(backend):
     sample(backend, indices(5))
+    backend.hash_rows(torch.zeros(9, 640))
+    backend.renumber(indices(2, 2000), indices(2, 2000))
     score(backend, 5, tuple(range(1, 11)), 15, 640, torch.float32)
     score(backend, 50, (1, 5, 20), 10, 768, torch.float32)
     multiply(backend, 50, 75, 640, torch.float64)

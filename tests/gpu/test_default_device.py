@@ -23,7 +23,7 @@ def test_every_new_tensor_names_its_device():
         and ast.unparse(node.func) in factories
         and not {"device", None} & {keyword.arg for keyword in node.keywords}
     ]
-    assert unplaced == []
+    assert not unplaced, " ".join(unplaced)
 
 
 def test_the_bindings_take_only_the_hosts_memory():

@@ -60,3 +60,26 @@ def test_near_ties_follow_float64_without_tensor_cores(device):
         correct, loss = backend.score_episodes(table, table, support, query, (1,), predictions)
         answers.append((predictions, correct.long(), loss))
     assert_close(*answers, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_hashes_are_those_that_saved_transforms_hold(device, dtype):
+    rows = (make_bank(1, 19, 140)[0].double() / 3).to(device, dtype)[:, 1:]
+    assert torch.equal(gpu.TritonBackend().hash_rows(rows), Backend().hash_rows(rows))
+
+
+@pytest.mark.parametrize("count", [9, 600, 2049])
+def test_labels_are_renumbered_as_the_reference_does(device, count):
+    values = torch.tensor([-(2**63), -100, -1, 7, 2**40, 2**63 - 1])
+    labels = values[draw_indices(6, 3, count)].to(device)
+    for query_labels in (None, labels.flip(1)[:, :5].contiguous()):
+        found = gpu.TritonBackend().renumber(labels, query_labels)
+        assert_close(found, Backend().renumber(labels, query_labels))
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"), [([3, 5], "holds 4, which no support"), ([4, -100], "one class")]
+)
+def test_labels_that_give_no_loss_are_refused(device, labels, message):
+    with pytest.raises(ValueError, match=message):
+        gpu.TritonBackend().renumber(*(torch.tensor(x, device=device) for x in (labels, [4])))

@@ -4,7 +4,15 @@ import torch
 from torch import Tensor
 
 from fastproto.kernels.batch import Batch
-from fastproto.kernels.gpu import loss_backward, loss_forward, products, sample, score
+from fastproto.kernels.gpu import (
+    hashing,
+    loss_backward,
+    loss_forward,
+    products,
+    renumber,
+    sample,
+    score,
+)
 from fastproto.kernels.gpu.descent import train_heads
 from fastproto.kernels.operands import ClassTensors, Gradients, Plan, Table, Workload
 from fastproto.kernels.reference import LossKernels
@@ -61,6 +69,14 @@ class TritonBackend(LossKernels):
             return super().episode_products(table, pool, support, query, centred)
         with torch.cuda.device_of(support):
             return products.episode_products(table, pool, support, query, centred)
+
+    def hash_rows(self, rows: Tensor) -> Tensor:
+        with torch.cuda.device_of(rows):
+            return hashing.hash_rows(rows)
+
+    def renumber(self, labels: Tensor, asked: Tensor | None) -> tuple[Tensor, Tensor | None, int]:
+        with torch.cuda.device_of(labels):
+            return renumber.renumber(labels, asked)
 
     def forward(self, batch: Batch, saved: Tensor, output: Tensor, accuracy: Tensor | None) -> None:
         with torch.cuda.device_of(saved):

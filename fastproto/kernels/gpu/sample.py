@@ -60,14 +60,14 @@ def _sample(
     first_slot = tl.program_id(0) % blocks * SLOTS
     slot = tl.broadcast_to((first_slot + tl.arange(0, SLOTS))[None, :], (DECKS, SLOTS))
     way = deck % ways
-    episode_key = _random_word(key.to(tl.uint64), first.to(tl.int64) + deck // ways)
+    episode_key = random_word(key.to(tl.uint64), first.to(tl.int64) + deck // ways)
 
     way_slot = tl.broadcast_to(way, (DECKS, SLOTS))
-    chosen = _shuffle(_random_word(episode_key, way * 0), classes, way_slot, ways)
+    chosen = _shuffle(random_word(episode_key, way * 0), classes, way_slot, ways)
     chosen = tl.max(chosen, 1, keep_dims=True)  # every column is the same
     size = tl.load(sizes + chosen).to(tl.int32)
     steps = tl.minimum(first_slot + SLOTS, shots + queries)
-    row_key = _random_word(episode_key, first_word + way)
+    row_key = random_word(episode_key, first_word + way)
     row = tl.load(starts + chosen) + _shuffle(row_key, size, slot, steps)
 
     wanted = (deck < decks) & (slot < shots + queries)
@@ -79,7 +79,7 @@ def _sample(
 
 
 @triton.jit
-def _random_word(key, counter):
+def random_word(key, counter):
     word = key + (counter.to(tl.uint64) + 1) * 0x9E3779B97F4A7C15
     word = (word ^ (word >> 30)) * 0xBF58476D1CE4E5B9
     word = (word ^ (word >> 27)) * 0x94D049BB133111EB
@@ -89,7 +89,7 @@ def _random_word(key, counter):
 @triton.jit
 def _pick(key, size, slot):
     choices = (size - slot).to(tl.uint64)
-    return slot + ((_random_word(key, slot) >> 32) * choices >> 32).to(tl.int32)
+    return slot + ((random_word(key, slot) >> 32) * choices >> 32).to(tl.int32)
 
 
 @triton.jit

@@ -2,11 +2,12 @@
 
 import torch
 
-from fastproto.kernels import cpp, tracing
+from fastproto.kernels import Backend, cpp, tracing
 
 from .device import gpu
 from .graphs import run_on_gpu, tensors_in
 
+HOST = cpp.CppBackend(next(iter(cpp.INSTRUCTION_SETS)))
 LARGEST_GRID = (2**31 - 1, 65535, 65535)
 
 
@@ -16,6 +17,10 @@ def launch(kernel, *arguments, grid, warmup, **options):
     if not all(0 < size <= most for size, most in zip(grid, LARGEST_GRID, strict=False)):
         raise RuntimeError(f"CUDA error: {kernel.__name__} has the invalid grid {grid}")
     gpu.launch(kernel.__name__)
+    if kernel.__name__ == "_renumber":  # its launcher reads the counts of classes
+        labels, query_labels, _, _, counts, *_ = arguments
+        with gpu.bypassed():
+            counts.fill_(Backend().renumber(labels, query_labels)[2])
 
 
 def answered_by(on_cpu, launcher):
@@ -24,7 +29,8 @@ def answered_by(on_cpu, launcher):
 
         def fill():
             with gpu.bypassed():
-                for output, value in zip(outputs or (), on_cpu(*arguments) or (), strict=True):
+                answers = tensors_in(on_cpu(*arguments))
+                for output, value in zip(tensors_in(outputs), answers, strict=True):
                     output.copy_(value)
 
         run_on_gpu(fill, tensors_in(arguments))
@@ -39,9 +45,8 @@ def install():
     from fastproto.kernels.gpu import TritonBackend
 
     JITFunction.run = launch
-    host = cpp.CppBackend(next(iter(cpp.INSTRUCTION_SETS)))
     for name, method in list(vars(TritonBackend).items()):
         if callable(method) and not name.startswith(("_", "plan")):
-            setattr(TritonBackend, name, answered_by(getattr(host, name), method))
+            setattr(TritonBackend, name, answered_by(getattr(HOST, name), method))
     # The simulator is itself a dispatch mode, which the package would take for a tracer.
     tracing._len_torch_dispatch_stack = lambda: torch._C._len_torch_dispatch_stack() - 1
