@@ -6,7 +6,7 @@ INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(shell find csrc -type f)
 
-.PHONY: demo test lint sanitize
+.PHONY: demo test lint sanitize gpu-report
 
 demo: .venv/.built
 	$(BIN)/fastproto demo
@@ -20,6 +20,9 @@ lint: .venv/.built .venv/.tools
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
+
+gpu-report: .venv/.built .venv/.tools
+	$(BIN)/python bench/gpu_report.py
 
 # The C++ kernels under AddressSanitizer and UBSan, built apart from the usual ones. It needs GCC.
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all

@@ -10,7 +10,7 @@ from fastproto.cli.common import option
 
 def check(
     device: Annotated[str | None, option("cpu, cuda or cuda:1. By default a GPU, if any.")] = None,
-    only: Annotated[str, option("Run only the cases whose names hold this, and no timing.")] = "",
+    only: Annotated[list[str] | None, option("Run only the cases whose names hold this.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for a bug report.")] = False,
 ) -> None:
     """Check every kernel on this machine against float64, and time the main call."""
@@ -26,7 +26,7 @@ def check(
     for name, value in machine.items():
         show(name, value)
     show("\nRelative errors against float64", "")
-    for outcome in run_cases(chosen, only):
+    for outcome in run_cases(chosen, only or [""]):
         outcomes.append(outcome)
         if outcome.error is not None:
             detail = f"{outcome.error:.0e}"
@@ -34,7 +34,7 @@ def check(
             detail = outcome.traceback.splitlines()[-1] if outcome.traceback else "not finite"
         show(outcome.case, f"{'ok' if outcome.passed else 'FAILED':8}{detail}")
     if not outcomes:
-        raise ValueError(f"no case has {only!r} in its name")
+        raise ValueError(f"no case has {' or '.join(only or [])} in its name")
 
     failures = sum(not outcome.passed for outcome in outcomes)
     seconds = None if failures or only else time_main_call(chosen)

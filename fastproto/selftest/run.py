@@ -5,7 +5,7 @@ import platform
 import statistics
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib.metadata import distributions
 from typing import NamedTuple
 from unittest.mock import patch
@@ -54,10 +54,10 @@ def describe(device: torch.device) -> dict[str, str]:
     return facts | {name: os.environ[name] for name in _PLAIN_TORCH if name in os.environ}
 
 
-def run_cases(device: torch.device, only: str = "") -> Iterator[Outcome]:
-    """Yield the outcome of each case whose name holds `only`."""
+def run_cases(device: torch.device, only: Sequence[str] = ("",)) -> Iterator[Outcome]:
+    """Yield the outcome of each case whose name holds one of `only`."""
     for name, case in all_cases().items():
-        if only not in name:
+        if not any(part in name for part in only):
             continue
         try:
             error = _error_of(case, device)

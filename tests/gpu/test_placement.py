@@ -48,7 +48,7 @@ def by_easyfsl(x, y, _):
 CALLS = {
     "evaluate": evaluated(),
     "by table": evaluated(episodes=2000, queries=15),
-    "fresh": lambda x, y, _: fp.evaluate(x, y, interval="fresh", **FEW).fresh_interval,
+    "fresh": lambda x, y, _: fp.evaluate(x, y, interval="fresh", **FEW).fresh_ci95,
     "by_class": lambda x, y, _: fp.evaluate(x, y, by_class=True, **FEW).by_class.accuracy,
     "groups": evaluated(groups=np.arange(len(LABELS)) // 2),
     "all queries": evaluated(queries="all"),
@@ -114,7 +114,7 @@ def test_every_new_tensor_names_its_device():
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Call)
         and ast.unparse(node.func) in factories
-        and not {"device", None} & {keyword.arg for keyword in node.keywords}
+        and not {"device", "out", None} & {keyword.arg for keyword in node.keywords}
     ]
     assert not unplaced, " ".join(unplaced)
 
