@@ -72,7 +72,9 @@ class EpisodeWhiten(EpisodeTransform):
         scale = (support.dim / (self.shrinkage * within)).sqrt()
         residuals *= scale.where(within > NEGLIGIBLE * total, 0)
         _, count, width = residuals.shape
-        identity = torch.eye(width if 2 * count >= width else count, out=centre.new_empty(0))
+        identity = torch.eye(
+            width if 2 * count >= width else count, dtype=centre.dtype, device=centre.device
+        )
         if 2 * count >= width:
             factor = torch.linalg.cholesky_ex(identity + residuals.mT @ residuals).L
             matrix = torch.linalg.solve_triangular(factor.mT, identity, upper=True)

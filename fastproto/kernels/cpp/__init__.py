@@ -162,7 +162,7 @@ class CppBackend(LossKernels):
 
 def _typical_row(rows: Tensor, classes: ClassTensors) -> Tensor:
     """Return the median, by channel, of a few rows spread over the classes. It shuns outliers."""
-    turns = torch.arange(31)
+    turns = torch.arange(31, device=rows.device)
     chosen = turns * len(classes.sizes) // len(turns)
     places = classes.starts[chosen] + turns % classes.sizes[chosen]
     sample = rows[places if classes.members is None else classes.members[places]]
