@@ -11,6 +11,7 @@ from fastproto.data.inputs import Banks
 from fastproto.episodes.batch import EpisodeBatch, Scores
 from fastproto.episodes.sampled import random_key
 from fastproto.episodes.source import EMPTY
+from fastproto.heads import ClassPrior
 from fastproto.kernels import ClassTensors, Plan, Workload, backend_for
 from fastproto.kernels.linalg import without_autocast
 from fastproto.methods.method import Method
@@ -40,8 +41,6 @@ def make_scorer(
     )
     plan = None
     if class_embeddings is not None:
-        from fastproto.heads.prior import ClassPrior
-
         names = Names(class_embeddings, _class_of_rows(work.classes, len(banks.support.table.rows)))
         head = ClassPrior(head)
     elif method.is_fused and not work.outliers:

@@ -71,27 +71,32 @@ class EpisodeWhiten(EpisodeTransform):
         # R such that the matrix to invert is shrinkage (I + R^T R).
         scale = (support.dim / (self.shrinkage * within)).sqrt()
         residuals *= scale.where(within > NEGLIGIBLE * total, 0)
-        _, count, width = residuals.shape
-        identity = torch.eye(
-            width if 2 * count >= width else count, dtype=centre.dtype, device=centre.device
-        )
-        if 2 * count >= width:
-            factor = torch.linalg.cholesky_ex(identity + residuals.mT @ residuals).L
-            matrix = torch.linalg.solve_triangular(factor.mT, identity, upper=True)
-            return {"centre": centre, "matrix": matrix}
-        # With L L^T = I + R R^T, A = I - R^T L^-T (L + I)^-1 R has A A^T = (I + R^T R)^-1.
-        factor = torch.linalg.cholesky_ex(identity + residuals @ residuals.mT).L
-        down, up = (
-            torch.linalg.solve_triangular(lower, residuals, upper=False)
-            for lower in (factor, factor + identity)
-        )
-        return {"centre": centre, "down": down, "up": up}
+        if 2 * residuals.shape[1] >= residuals.shape[2]:
+            return {"centre": centre} | whitening(residuals.mT @ residuals)
+        return {"centre": centre} | whitening(residuals @ residuals.mT, residuals)
 
     def apply(self, state: State, rows: Tensor) -> Tensor:
-        rows = (rows - state["centre"]) * self.shrinkage**-0.5
-        if "matrix" in state:
-            return rows @ state["matrix"]
-        return rows - rows @ state["down"].mT @ state["up"]
+        return whiten(state, (rows - state["centre"]) * self.shrinkage**-0.5)
+
+
+def whitening(products: Tensor, rows: Tensor | None = None) -> State:
+    """Return a map A with A A^T = (I + R^T R)^-1, from R^T R, or from R R^T and the `rows` R."""
+    identity = torch.eye(products.shape[1], dtype=products.dtype, device=products.device)
+    factor = torch.linalg.cholesky_ex(identity + products).L
+    if rows is None:
+        return {"matrix": torch.linalg.solve_triangular(factor.mT, identity, upper=True)}
+    # With L L^T = I + R R^T, A = I - R^T L^-T (L + I)^-1 R.
+    down, up = (
+        torch.linalg.solve_triangular(lower, rows, upper=False)
+        for lower in (factor, factor + identity)
+    )
+    return {"down": down, "up": up}
+
+
+def whiten(state: State, rows: Tensor) -> Tensor:
+    if "matrix" in state:
+        return rows @ state["matrix"]
+    return rows - rows @ state["down"].mT @ state["up"]
 
 
 class _EpisodeProjection(EpisodeTransform):
