@@ -1,18 +1,20 @@
 """The protocol, replay and results."""
 
 import json
-import os
 import pickle
+import re
 import signal
 import threading
-import tracemalloc
+import time
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from oracles import make_bank, score
 
 import fastproto as fp
+from fastproto.utils.progress import watched_by
 
 BANK = make_bank()
 
@@ -156,19 +158,53 @@ def test_bad_replays():
 
 
 def test_a_million_episodes_take_little_more_than_their_results():
-    tracemalloc.start()
-    result = fp.evaluate(BANK[..., :8], shots=[1, 5], ways=2, episodes=1_000_000)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    """The process's own size counts tensors and the kernels' buffers, which tracemalloc misses."""
+    bank, options = BANK[..., :8], {"shots": [1, 5], "ways": 2}
+    fp.evaluate(bank, **options)
+    process, sizes = psutil.Process(), []
+    before = process.memory_info().rss
+    with watched_by(lambda *_: sizes.append(process.memory_info().rss)):
+        result = fp.evaluate(bank, episodes=1_000_000, **options)
     assert result.episodes == 1_000_000
-    assert peak < 40e6
+    assert max(sizes) - before < 64e6  # their indices alone are 320 MB
 
 
-def test_ctrl_c_stops_a_long_call():
-    bank = make_bank(300, 20, 512)  # hours of work, were it not stopped
-    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
-    with pytest.raises(KeyboardInterrupt):
-        fp.evaluate(bank, ways="all", episodes=200_000)
+@pytest.fixture
+def ctrl_c():
+    """Python's own handler, which a process that was started in the background lacks."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_ctrl_c_stops_a_long_call(ctrl_c):
+    bank, began = make_bank(300, 20, 512), time.monotonic()  # hours of work, were it not stopped
+
+    def give_up(*_):
+        assert time.monotonic() - began < 30, "the call went on"
+
+    timer = threading.Timer(0.3, signal.raise_signal, [signal.SIGINT])
+    try:
+        with watched_by(give_up), pytest.raises(KeyboardInterrupt):  # noqa: PT012
+            timer.start()
+            fp.evaluate(bank, ways="all", episodes=200_000)
+    finally:
+        timer.cancel()
+
+
+@pytest.mark.parametrize(
+    ("is_terminal", "patience", "is_shown"), [(True, 0, True), (True, 60, False), (False, 0, False)]
+)
+def test_only_a_slow_call_on_a_terminal_shows_progress(
+    is_terminal, patience, is_shown, monkeypatch, capsys
+):
+    monkeypatch.setattr("fastproto.utils.progress._PATIENCE", patience)
+    monkeypatch.setattr("rich.console.Console.is_terminal", is_terminal)
+    fp.evaluate(BANK, episodes=3000)
+    out, err = capsys.readouterr()
+    assert not out
+    assert bool(err) == is_shown
+    assert bool(re.fullmatch(r"\rscoring none: 0 of 3,000, .*\r +\r", err)) == is_shown
 
 
 def test_torch_defaults_do_not_leak_in():

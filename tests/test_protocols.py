@@ -64,7 +64,8 @@ def assert_agrees(result, logits_of, rows=ROWS, labels=LABELS, pool=POOL[0], rto
 def test_every_back_end_matches_float64(device, route, name, monkeypatch):
     result = run(name, episodes=3, device=device)
     assert_agrees(result, nearest_mean)
-    on_device = result.protocol.source.fetch(0, 3, device)
+    source = result.protocol.source
+    on_device = source.fetch(*source.parts(0, 3), device)[1:3]
     monkeypatch.setenv("FASTPROTO_BACKEND", "reference")
     assert fp.Episodes(*on_device) == run(name, episodes=3).indices
 
@@ -137,7 +138,9 @@ def test_a_pool_is_matched_by_label_whatever_its_type_and_order():
 
 
 def test_a_pool_row_does_not_follow_its_twin_among_the_supports():
-    indices = fp.evaluate(make_bank(2, 4), query_pool=make_bank(2, 4), shots=1, queries=1).indices
+    indices = fp.evaluate(
+        make_bank(2, 4), query_pool=make_bank(2, 4, seed=1), shots=1, queries=1
+    ).indices
     assert (
         chisquare(np.bincount((indices.support % 4 * 4 + indices.query % 4).ravel())).pvalue > 1e-3
     )
@@ -222,6 +225,7 @@ def test_defaults_are_lowered_to_fit_the_groups():
 def test_groups_undo_the_flattery_of_near_duplicates():
     clips = torch.randn(5, 40, 1, 30, generator=torch.Generator().manual_seed(0))
     frames, groups = clips[:, :4].expand(-1, -1, 10, -1).flatten(1, 2), np.arange(200) // 10
+    frames = frames + 0.01 * torch.randn(frames.shape, generator=torch.Generator().manual_seed(1))
     assert fp.evaluate(frames, shots=10, episodes=200).accuracy > 0.8
     assert fp.evaluate(frames, groups=groups, shots=10, episodes=200).accuracy < 0.35
 

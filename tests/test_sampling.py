@@ -8,6 +8,7 @@ from scipy.stats import chisquare
 
 import fastproto as fp
 from fastproto.data.labels import ClassIndex
+from fastproto.episodes.design import Design
 from fastproto.episodes.population import Population
 from fastproto.episodes.sampled import SampledEpisodes, random_key
 
@@ -45,8 +46,8 @@ def test_every_back_end_deals_the_same_episodes(device, ways, shots, queries, sh
     groups = [np.flatnonzero(labels == label) for label in dict.fromkeys(labels)]
     key, first = random_key(3), 2**33
     population = Population.of_classes(ClassIndex.from_labels(labels))
-    source = SampledEpisodes(0, ways, shots, queries, population, key)
-    support, query = source.fetch(first, first + 3, device)
+    source = SampledEpisodes.of(Design((ways,), shots, queries), population, key, first + 3)
+    _, support, query, *_ = source.fetch(*source.parts(first, first + 3), device)
     expected = [literal_episode(groups, key, first + e, ways, shots, queries) for e in range(3)]
     np.testing.assert_array_equal(torch.cat([query, support], 2).cpu(), expected)
 

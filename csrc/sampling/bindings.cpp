@@ -8,9 +8,20 @@ namespace {
 
 SampleJob make_sample_job(const Classes& classes, uint64_t key, int64_t first, int64_t episodes,
                           int64_t ways, int64_t shots, int64_t queries, Address support,
-                          Address query) {
-  return {classes,           key, first, episodes, ways, shots, queries, at<int64_t>(support),
-          at<int64_t>(query)};
+                          Address query, Address numbers, Address support_counts,
+                          Address query_counts) {
+  return {classes,
+          key,
+          first,
+          episodes,
+          ways,
+          shots,
+          queries,
+          at<int64_t>(support),
+          at<int64_t>(query),
+          at<int64_t>(numbers),
+          at<int64_t>(support_counts),
+          at<int64_t>(query_counts)};
 }
 
 Groups make_groups(const Classes& pool, Address of_supports, Address of_queries,

@@ -12,9 +12,10 @@ namespace {
 
 class GroupSampler {
  public:
-  GroupSampler(const SampleJob& job, const Groups& groups, int64_t largest)
+  GroupSampler(const SampleJob& job, const Groups& groups, int64_t least_shots, int64_t largest)
       : job_(job),
         groups_(groups),
+        least_shots_(least_shots),
         deck_(largest),
         chosen_(job.ways),
         ways_(job.ways),
@@ -23,12 +24,13 @@ class GroupSampler {
 
   // Returns -1, or the class that stood in the way of the last attempt.
   int64_t deal(int64_t episode, int64_t attempts) {
-    const uint64_t key = random_word(job_.key, job_.first_episode + episode);
+    const uint64_t key = random_word(job_.key, job_.number(episode));
     deck_.draw(random_word(key, 0), job_.classes.count, job_.ways, chosen_.data(),
                [](int64_t card) { return card; });
     for (int64_t way = 0; way < job_.ways; ++way) {
       way_of_[chosen_[way]] = way;
-      ways_[way].spare = job_.classes.sizes[chosen_[way]] - job_.shots;
+      ways_[way].spare = job_.classes.sizes[chosen_[way]] - least_shots_;
+      ways_[way].queries = job_.queries_at(episode * job_.ways + way);
     }
     // A dead end may be an earlier way's doing, so each attempt starts from the way that met it.
     int64_t stuck = 0, attempt = 0;
@@ -48,6 +50,7 @@ class GroupSampler {
   static constexpr int kTriesForOneWay = 32;
 
   struct Way {
+    int64_t queries;                 // that it needs
     int64_t spare;                   // rows that its supports can still do without
     std::vector<const Cell*> cells;  // the held ones
     std::vector<int64_t> ends{0};    // their running count of queries, from 0
@@ -68,7 +71,7 @@ class GroupSampler {
   }
 
   bool hold_for(uint64_t key, int64_t way) {
-    auto is_short = [&](int64_t = 0) { return ways_[way].ends.back() < job_.queries; };
+    auto is_short = [&](int64_t = 0) { return ways_[way].ends.back() < ways_[way].queries; };
     deck_.deal(key, groups_.pool.sizes[chosen_[way]], is_short, [&](int64_t card) {
       const int64_t group = groups_.of_queries[groups_.pool.row(chosen_[way], card)];
       if (!is_held_[group] && can_spare(group)) hold(group);
@@ -116,12 +119,13 @@ class GroupSampler {
   // `place` numbers the way among those of all the job's episodes.
   void draw_rows(uint64_t key, int64_t way, int64_t place) {
     const Way& held = ways_[way];
-    deck_.draw(random_word(key, 0), held.ends.back(), job_.queries,
-               job_.query + place * job_.queries, [&](int64_t card) {
-                 const auto start = std::upper_bound(held.ends.begin(), held.ends.end(), card) - 1;
-                 const Cell* cell = held.cells[start - held.ends.begin()];
-                 return groups_.by_cell[cell->first + card - *start];
-               });
+    int64_t* query = job_.query + place * job_.queries;
+    std::fill(query + held.queries, query + job_.queries, -1);
+    deck_.draw(random_word(key, 0), held.ends.back(), held.queries, query, [&](int64_t card) {
+      const auto start = std::upper_bound(held.ends.begin(), held.ends.end(), card) - 1;
+      const Cell* cell = held.cells[start - held.ends.begin()];
+      return groups_.by_cell[cell->first + card - *start];
+    });
     int64_t *support = job_.support + place * job_.shots, *full = support + job_.shots;
     deck_.deal(
         random_word(key, 1), job_.classes.sizes[chosen_[way]],
@@ -130,10 +134,12 @@ class GroupSampler {
           const int64_t row = job_.classes.row(chosen_[way], card);
           if (!is_held_[groups_.of_supports[row]]) *support++ = row;
         });
+    std::fill(support, full, -1);
   }
 
   const SampleJob& job_;
   const Groups& groups_;
+  const int64_t least_shots_;
   Deck deck_;
   std::vector<int64_t> chosen_;  // each way's class
   std::vector<Way> ways_;
@@ -144,11 +150,12 @@ class GroupSampler {
 
 }  // namespace
 
-int64_t sample_apart(const SampleJob& job, const Groups& groups, int64_t attempts, int threads) {
+int64_t sample_apart(const SampleJob& job, const Groups& groups, int64_t least_shots,
+                     int64_t attempts, int threads) {
   const int64_t largest = std::max(job.classes.largest_deck(), groups.pool.largest_deck());
   std::atomic<int64_t> failed{-1};
   share_work(job.episodes, threads, [&](WorkQueue& queue) {
-    GroupSampler group_sampler(job, groups, largest);
+    GroupSampler group_sampler(job, groups, least_shots, largest);
     for (int64_t episode, end; queue.take(episode, end);) {
       for (; episode < end && failed < 0; ++episode) {
         if (const int64_t stuck = group_sampler.deal(episode, attempts); stuck >= 0) failed = stuck;

@@ -14,16 +14,20 @@ void sample_episodes(const SampleJob& job, int64_t stream, int threads) {
       int64_t* support = job.support + episode * job.ways * job.shots;
       int64_t* query = job.query + episode * job.ways * job.queries;
       for (; episode < end; ++episode) {
-        const uint64_t key = random_word(job.key, job.first_episode + episode);
+        const uint64_t key = random_word(job.key, job.number(episode));
         deck.draw(random_word(key, 0), job.classes.count, job.ways, chosen.data(),
                   [](int64_t card) { return card; });
         for (int64_t way = 0; way < job.ways; ++way) {
-          const int64_t number = chosen[way];
+          const int64_t number = chosen[way], place = episode * job.ways + way;
+          const int64_t queries = job.queries_at(place);
+          const int64_t shots =
+              std::min(job.supports_at(place), job.classes.sizes[number] - queries);
           deck.draw(random_word(key, 1 + stream * job.ways + way), job.classes.sizes[number],
-                    rows.size(), rows.data(),
+                    queries + shots, rows.data(),
                     [&](int64_t card) { return job.classes.row(number, card); });
-          query = std::copy_n(rows.begin(), job.queries, query);
-          support = std::copy_n(rows.begin() + job.queries, job.shots, support);
+          query = std::fill_n(std::copy_n(rows.begin(), queries, query), job.queries - queries, -1);
+          support = std::fill_n(std::copy_n(rows.begin() + queries, shots, support),
+                                job.shots - shots, -1);
         }
       }
     }

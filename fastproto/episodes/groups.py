@@ -1,23 +1,30 @@
 """Dealing episodes in which no group holds both a support and a query."""
 
+import copy
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from fastproto.episodes.population import Population
 from fastproto.episodes.source import CPU
-from fastproto.kernels.cpp.sampling import GroupTensors, sample_apart
+from fastproto.kernels.cpp.sampling import GroupTensors, Selection, sample_apart
 from fastproto.utils.checks import first_few
 
 # Tries at dividing an episode's groups. What passes the short trial is all but sure in the long.
 _TRIAL_ATTEMPTS, _ATTEMPTS = 20, 2000
 
 
+class TooFewGroupsError(ValueError):
+    pass
+
+
 class GroupSampler:
-    """Holds a population's cells: the rows of one class in one group. csrc/groups.cpp deals."""
+    """Holds a population's cells: the rows of one class in one group. csrc/sampling/ deals."""
 
     def __init__(self, population: Population) -> None:
         self._population, classes = population, len(population.support.classes)
+        self._attempts = _ATTEMPTS
         rows, keys, groups = [], [], []
         for index, _, of_rows in population:
             assert of_rows is not None
@@ -37,7 +44,8 @@ class GroupSampler:
         self.shared_groups = int((in_both[0] & in_both[1]).sum())
         parts = (*groups, first_cells, table, rows[1][order])
         self._tensors = GroupTensors(
-            population.query.classes.on(CPU), *(torch.tensor(x, dtype=torch.int64) for x in parts)
+            population.query.classes.on(CPU),
+            *(torch.tensor(x, dtype=torch.int64, device=CPU) for x in parts),
         )
 
     def check_two_groups_a_class(self) -> None:
@@ -53,20 +61,32 @@ class GroupSampler:
     def allows(self, supports: int, queries: int) -> bool:
         """Return whether a short search divides the groups to suit all the classes at once."""
         ways = len(self._population.support.classes)
-        parts = (torch.empty(1, ways, n, dtype=torch.int64) for n in (supports, queries))
-        return self._deal(0, 0, *parts, attempts=_TRIAL_ATTEMPTS) is None
+        rows = (torch.empty(1, ways, n, dtype=torch.int64, device=CPU) for n in (supports, queries))
+        return self.hasty()._deal(0, next(rows), next(rows), Selection(), supports) is None
 
-    def deal(self, key: int, first: int, support: Tensor, query: Tensor) -> None:
-        stuck = self._deal(key, first, support, query, attempts=_ATTEMPTS)
+    def hasty(self) -> "GroupSampler":
+        """Return a sampler that gives up soon. Where it succeeds, this one deals the same rows."""
+        hasty = copy.copy(self)
+        hasty._attempts = _TRIAL_ATTEMPTS
+        return hasty
+
+    def deal(
+        self, key: int, support: Tensor, query: Tensor, selection: Selection, shots: int
+    ) -> None:
+        """Fill the slots. Each way gets at least `shots` supports, and more while it has rows."""
+        stuck = self._deal(key, support, query, selection, shots)
         if stuck is not None:
             sizes = np.sort(self._cell_sizes[self._cell_classes == stuck])[::-1]
-            raise ValueError(
+            most = "up to " * (selection.query_counts is not None)
+            raise TooFewGroupsError(
                 f"class {self._population.support.classes.name(stuck)} has too few groups: its "
                 f"{len(sizes)}, of {first_few(sizes, len(sizes))} rows, could not be divided into "
-                f"{support.shape[2]} supports and {query.shape[2]} queries in a way that also "
+                f"{shots} supports and {most}{query.shape[2]} queries in a way that also "
                 "suits the episode's other classes. Ask for fewer shots or queries"
             )
 
-    def _deal(self, key: int, first: int, *rows: Tensor, attempts: int) -> int | None:
-        classes, (support, query) = self._population.support.classes.on(CPU), rows
-        return sample_apart(classes, self._tensors, key, first, support, query, attempts)
+    def _deal(
+        self, key: int, support: Tensor, query: Tensor, selection: Selection, shots: int
+    ) -> int | None:
+        operands = self._population.support.classes.on(CPU), self._tensors, key, support, query
+        return sample_apart(*operands, selection, shots, self._attempts)

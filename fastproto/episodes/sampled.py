@@ -1,19 +1,25 @@
 """Episodes that are drawn on demand, as a pure function of a key and their number."""
 
 import hashlib
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fastproto.episodes.all_queries import AllQueries
+from fastproto.episodes.batch import EpisodeBatch
+from fastproto.episodes.design import Design
 from fastproto.episodes.given import check_classes, check_distinct, check_groups_apart, classes_of
 from fastproto.episodes.groups import GroupSampler
 from fastproto.episodes.population import Population
-from fastproto.episodes.source import CPU, EMPTY, EpisodeSource
+from fastproto.episodes.shapes import Shapes, draw_classes, draw_shapes
+from fastproto.episodes.source import CPU, EMPTY, EpisodeSource, Part, positions_by
 from fastproto.kernels import backend_for
+from fastproto.kernels.cpp.sampling import Selection, sample_episodes
 from fastproto.kernels.splitmix import random_word
 
 
@@ -25,79 +31,161 @@ def random_key(*numbers: int) -> int:
 
 @dataclass(frozen=True, eq=False)
 class SampledEpisodes(EpisodeSource):
+    """The classes of outliers are drawn as further ways, whose supports are dropped."""
+
     population: Population
     key: int
-    takes_all: bool = False  # whether every row that can be a query is one
-    min_shots: int | None = None
-    group_sampler: GroupSampler | None = None
-    unused_supports: int = 0  # drawn and dropped, so that a replay at fewer shots keeps its queries
+    shapes: Shapes
+    group_sampler: GroupSampler | None
+
+    @classmethod
+    def of(
+        cls,
+        design: Design,
+        population: Population,
+        key: int,
+        count: int,
+        group_sampler: GroupSampler | None = None,
+    ) -> Self:
+        index, pool = (side.classes for side in population)
+        shapes, supports = draw_shapes(design, index, key, count), design.shots
+        each = int(pool.sizes.max()) if design.queries == "all" else design.queries
+        queries = each if shapes.queries is None else int(shapes.queries.max())
+        if shapes.supports is not None:
+            supports = int(shapes.supports.max())
+        elif design.all_shots:
+            has_fixed_queries = not population.has_pool and shapes.queries is None
+            supports = int(index.sizes.max()) - each * has_fixed_queries
+        sizes = count, supports, queries, design.outliers * min(each, queries)
+        return cls(design, *sizes, population, key, shapes, group_sampler)
 
     @property
     def is_padded(self) -> bool:
-        return self.takes_all or self.min_shots is not None
+        return self._has_gaps or len(self.design.ways) > 1
 
     @property
-    def queries_asked(self) -> int | Literal["all"]:
-        return "all" if self.takes_all else self.queries
+    def _has_gaps(self) -> bool:
+        design = self.design
+        is_ragged = design.all_shots or design.queries == "all" or design.min_shots is not None
+        return is_ragged or self.shapes.queries is not None
 
-    def with_supports(self, supports: int) -> Self:
-        unused = self.unused_supports + self.supports - supports
-        return replace(self, supports=supports, unused_supports=unused)
+    def parts(self, first: int, last: int, may_pack: bool = False) -> list[Part]:
+        numbers = np.arange(first, last)
+        if len(self.design.ways) == 1 or self.shapes.ways is None:
+            return list(self._parts(numbers, self.ways, may_pack))
+        ways = self.shapes.ways[first:last]
+        return [
+            part
+            for some in positions_by(ways)
+            for part in self._parts(numbers[some], int(ways[some[0]]), may_pack)
+        ]
 
-    def fetch(self, first: int, last: int, device: torch.device) -> tuple[Tensor, Tensor]:
-        support, query = self._draw(first, last, device)
-        if self.takes_all:
-            query = self._all_queries(support)
-        if self.unused_supports:
-            support = support[..., : self.supports].contiguous()
-        if self.min_shots is not None:
-            support.masked_fill_(self._gaps(first, last, self.min_shots, device), EMPTY)
-        return support, query
+    def _parts(self, numbers: np.ndarray, ways: int, may_pack: bool) -> Iterator[Part]:
+        design, (_, support_counts, query_counts) = self.design, self.shapes
+        supports, queries = self.supports, self.queries
+        if support_counts is not None:
+            supports = min(supports, int(support_counts[numbers].max()))
+        if query_counts is not None:
+            queries = int(query_counts[numbers].max())
+        outliers = min(self.outliers, design.outliers * queries)
+        total = None if design.queries == "all" or design.meta_dataset else ways * design.queries
+        part = Part(numbers, ways, supports, queries, outliers, self._has_gaps, total)
 
-    def _draw(self, first: int, last: int, device: torch.device) -> tuple[Tensor, Tensor]:
-        def slots(count: int) -> Tensor:
-            where = device if self.group_sampler is None else CPU
-            return torch.empty((last - first, self.ways, count), dtype=torch.int64, device=where)
+        # Where whole classes are taken, one that is far above the rest must not set every width.
+        sizes, pool_sizes = (side.classes.sizes for side in self.population)
+        trims = design.all_shots and support_counts is None and _is_skewed(sizes)
+        packs = may_pack and design.queries == "all" and _is_skewed(pool_sizes)
+        if not trims and not packs:
+            yield part
+            return
+        chosen = draw_classes(len(sizes), self.key, numbers, ways + design.outliers)
+        needs = {"supports": sizes[chosen[:, :ways]].max(1).clip(max=supports)} if trims else {}
+        if packs:
+            needs["queries"] = -(-pool_sizes[chosen[:, :ways]].sum(1) // ways)
+            needs["outliers"] = pool_sizes[chosen[:, ways:]].sum(1)
+        for some in positions_by(np.frexp(sum(needs.values()))[1] // 2):  # within a factor of four
+            widths: Any = {name: int(slots[some].max()) for name, slots in needs.items()}
+            yield part._replace(numbers=numbers[some], is_packed=packs, **widths)
 
-        support = slots(self.supports + self.unused_supports)
-        query = slots(0 if self.takes_all else self.queries)
-        if self.group_sampler is not None:
-            self.group_sampler.deal(self.key, first, support, query)
-            return support.to(device), query.to(device)
-        sample, classes = backend_for(device).sample_episodes, self.population.support.classes
-        if not self.population.has_pool:
-            sample(classes.on(device), self.key, first, support, query)
-            return support, query
-        sample(classes.on(device), self.key, first, support, slots(0))
-        if not self.takes_all:
-            sample(self.population.query.classes.on(device), self.key, first, slots(0), query, 1)
-        return support, query
+    def fetch(self, part: Part, device: torch.device) -> EpisodeBatch:
+        ways, first, last = part.ways, int(part.numbers[0]), int(part.numbers[-1]) + 1
+        if last - first == len(part.numbers):
+            numbers = torch.arange(first, last, device=device)
+        else:
+            numbers = torch.from_numpy(part.numbers).to(device)
+        (support, query), outliers, truth = self._draw(part, device), None, None
+        if self.design.queries == "all":
+            query, outliers, truth = self._all_queries.of(support, part)
+        elif part.outliers:
+            outliers = query[:, ways:, : part.outliers // self.design.outliers]
+            query, outliers = query[:, :ways].contiguous(), outliers.flatten(1).contiguous()
+        support = support[:, :ways, : part.supports].contiguous()
+        if self.design.min_shots is not None:
+            support.masked_fill_(self._gaps(numbers, part, self.design.min_shots), EMPTY)
+        return EpisodeBatch(numbers, support, query, outliers, truth)
 
-    def _all_queries(self, support: Tensor) -> Tensor:
-        class_of_rows, place_of_rows, rows_of_classes = (x.to(support.device) for x in self._lookup)
-        query = rows_of_classes[class_of_rows[support[..., 0]]]
-        return (
-            query if self.population.has_pool else query.scatter_(2, place_of_rows[support], EMPTY)
+    def _draw(self, part: Part, device: torch.device) -> tuple[Tensor, Tensor]:
+        """A replay at fewer shots draws as many as before, and so keeps its queries."""
+        design, numbers, first = self.design, part.numbers, int(part.numbers[0])
+        ways, takes_all = part.ways + design.outliers, design.queries == "all"
+        is_regular = self.group_sampler is None and not design.all_shots
+        is_regular &= self.shapes.queries is None and numbers[-1] - first == len(numbers) - 1
+        where = device if is_regular else CPU
+        support, query, nothing = (
+            torch.empty((len(numbers), ways, slots), dtype=torch.int64, device=where)
+            for slots in (max(part.supports, design.shots), 0 if takes_all else part.queries, 0)
         )
 
-    @cached_property
-    def _lookup(self) -> list[Tensor]:
-        """Each support's class, each query's place in its class, and each class's queries."""
-        index, rows, _ = self.population.query
-        by_class, places = np.full((len(index), self.queries), EMPTY), np.zeros(rows, np.int64)
-        filled = np.nonzero(np.arange(self.queries) < index.sizes[:, None])
-        by_class[filled], places[index.rows()] = index.rows(), filled[1]
-        return [*map(torch.from_numpy, (self.population.support.class_of_rows(), places, by_class))]
+        def counts(of_ways: np.ndarray | None, slots: Tensor) -> Tensor | None:
+            if of_ways is None:
+                return None
+            return torch.from_numpy(
+                of_ways[numbers, :ways].clip(max=slots.shape[2]).astype(np.int64)
+            )
 
-    def _gaps(self, first: int, last: int, least: int, device: torch.device) -> Tensor:
+        def sample(side: int, support: Tensor, query: Tensor) -> None:
+            operands = (
+                self.population[side].classes.on(where),
+                self.key,
+                first,
+                support,
+                query,
+                side,
+            )
+            if is_regular:
+                backend_for(device).sample_episodes(*operands)
+            else:
+                sample_episodes(*operands, selection(support, query))
+
+        def selection(support: Tensor, query: Tensor) -> Selection:
+            wanted = counts(self.shapes.supports, support), counts(self.shapes.queries, query)
+            return Selection(torch.from_numpy(numbers), *wanted)
+
+        if self.group_sampler is not None:
+            self.group_sampler.deal(
+                self.key, support, query, selection(support, query), design.shots
+            )
+        elif not self.population.has_pool:
+            sample(0, support, query)
+        else:
+            sample(0, support, nothing)
+            if not takes_all:
+                sample(1, nothing, query)
+        return support.to(device), query.to(device)
+
+    @cached_property
+    def _all_queries(self) -> AllQueries:
+        return AllQueries(self.population)
+
+    def _gaps(self, numbers: Tensor, part: Part, least: int) -> Tensor:
         """Return the support slots to empty, so that the first k hold from `least` to k rows.
 
         A way has one uniform u, and at shot k has least + floor(u (k - least + 1)) rows. That is
         uniform at every k and grows by at most one from k to k + 1, so the shots stay nested.
         """
-        ways = torch.arange(first * self.ways, last * self.ways, device=device)
-        uniform = random_word(~self.key, ways).view(-1, self.ways, 1) & (2**32 - 1)
-        choices = torch.arange(2 - least, self.supports + 2 - least, device=device)
+        ways = numbers[:, None] * self.ways + torch.arange(part.ways, device=numbers.device)
+        uniform = random_word(~self.key, ways)[..., None] & (2**32 - 1)
+        choices = torch.arange(2 - least, part.supports + 2 - least, device=numbers.device)
         # floor(u c) passes floor(u (c - 1)) just where the fraction of u c is below u.
         return ((uniform * choices & (2**32 - 1)) >= uniform) & (choices > 1)
 
@@ -134,10 +222,13 @@ class SampledEpisodes(EpisodeSource):
         return is_twin or super().matches(other)
 
     def _settings(self) -> tuple[object, ...]:
-        options = self.takes_all, self.min_shots, self.unused_supports, self.population.has_pool
-        return self.key, *self._shape(), *options
+        return self.key, self._shape(), self.design, self.population.has_pool
 
     def _is_drawn_from(self, population: Population) -> bool:
         return all(
             a.classes.is_like(b.classes) for a, b in zip(self.population, population, strict=True)
         )
+
+
+def _is_skewed(sizes: np.ndarray) -> bool:
+    return bool(sizes.max() > 2 * sizes.mean())

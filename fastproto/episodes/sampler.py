@@ -1,20 +1,23 @@
 """Episodes for a training loop."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fastproto.data.arrays import Labels
 from fastproto.data.labels import ClassIndex
+from fastproto.episodes.design import Design, choose_ways
 from fastproto.episodes.population import Population
-from fastproto.episodes.protocol import choose_ways
 from fastproto.episodes.sampled import SampledEpisodes, random_key
+from fastproto.episodes.shapes import draw_ways
 from fastproto.episodes.sizes import check_room
 from fastproto.episodes.source import CPU
 from fastproto.utils.checks import shot_counts, whole_number
 from fastproto.utils.distributed import rank_and_world_size
+from fastproto.utils.memory import chunk_length
 
 
 class EpisodeSampler(torch.utils.data.Sampler[list[int]]):
@@ -24,19 +27,28 @@ class EpisodeSampler(torch.utils.data.Sampler[list[int]]):
 
     Args:
         labels: the label of each item of the data set, integers or strings.
-        ways: classes an episode, or "all".
+        ways: classes an episode, or "all". Given a range, each episode draws one count from it.
         shots: supports a class. Given several counts, each episode draws one of them.
         queries: queries a class.
         episodes: an epoch's length on each rank.
         seed: in one process, epoch 0 has the episodes that `evaluate` draws with this seed.
         rank, world_size: ranks take turns along one stream. The default is torch.distributed's.
+
+    Raises:
+        ValueError: if there are too few classes, or a class has too few items.
+
+    Example:
+        >>> sampler = EpisodeSampler([0, 1, 2] * 4, ways=2, shots=1, queries=3, episodes=10)
+        >>> support, support_labels, query, query_labels = sampler.split(sampler.episode(0))
+        >>> query_labels.tolist()
+        [0, 0, 0, 1, 1, 1]
     """
 
     def __init__(
         self,
-        labels: Any,
+        labels: Labels,
         *,
-        ways: int | Literal["all"],
+        ways: int | Iterable[int] | Literal["all"],
         shots: int | Iterable[int],
         queries: int,
         episodes: int,
@@ -45,7 +57,8 @@ class EpisodeSampler(torch.utils.data.Sampler[list[int]]):
         world_size: int | None = None,
     ) -> None:
         index = ClassIndex.from_labels(labels)
-        self.ways, self.shots = choose_ways(index, ways), shot_counts(shots)
+        self._way_counts, self.shots = choose_ways(index, ways), shot_counts(shots)
+        self.ways = self._way_counts[-1]  # the most
         self.queries = whole_number("queries", queries)
         self.episodes = whole_number("episodes", episodes)
         self.seed, self.epoch = whole_number("seed", seed, 0), 0
@@ -55,14 +68,10 @@ class EpisodeSampler(torch.utils.data.Sampler[list[int]]):
         self.world_size = whole_number("world_size", own_size if world_size is None else world_size)
         if self.rank >= self.world_size:
             raise ValueError(f"rank={self.rank} must be below world_size={self.world_size}")
-        self._source = SampledEpisodes(
-            self.episodes,
-            self.ways,
-            max(self.shots),
-            self.queries,
-            Population.of_classes(index),
-            random_key(self.seed),
-        )
+        # An episode of fewer ways is the start of one with the most.
+        design = Design((self.ways,), max(self.shots), self.queries)
+        population = Population.of_classes(index)
+        self._source = SampledEpisodes.of(design, population, random_key(self.seed), self.episodes)
 
     def __len__(self) -> int:
         return self.episodes
@@ -71,7 +80,8 @@ class EpisodeSampler(torch.utils.data.Sampler[list[int]]):
         # A generator, because a DataLoader with workers makes an iterator that it never starts.
         first = self.epoch * self.episodes
         self.epoch += 1
-        step = max(1, 2**14 // (self.ways * (max(self.shots) + self.queries) * self.world_size))
+        items_each = self.ways * (max(self.shots) + self.queries) * self.world_size
+        step = chunk_length(64 * items_each, CPU, cached=True)
         for number in range(first, first + self.episodes, step):
             for items in self._draw(number, min(step, first + self.episodes - number)):
                 yield items.tolist()
@@ -86,23 +96,46 @@ class EpisodeSampler(torch.utils.data.Sampler[list[int]]):
 
     def _draw(self, first: int, count: int) -> Iterator[np.ndarray]:
         """Yield `count` episodes from `first` on, which costs less than asking for each."""
-        start = first * self.world_size + self.rank
-        drawn = self._source.fetch(start, start + (count - 1) * self.world_size + 1, CPU)
-        supports, queries = (rows.numpy()[:: self.world_size] for rows in drawn)
-        for number, (support, query) in enumerate(zip(supports, queries, strict=True), first):
-            # The ranks of one step share their shot, so that none waits for a larger episode.
+        steps = np.arange(first, first + count)
+        (part,) = self._source.parts(0, 1)
+        batch = self._source.fetch(part._replace(numbers=steps * self.world_size + self.rank), CPU)
+        # The ranks of one step share their shape, so that none waits for a larger episode.
+        way_counts = draw_ways(self._way_counts, self._source.key, steps).tolist()
+        drawn = zip(batch.support.numpy(), batch.query.numpy(), way_counts, strict=True)
+        for number, (support, query, ways) in enumerate(drawn, first):
             shot = self.shots[random_key(self.seed, number) % len(self.shots)]
-            yield np.concatenate([support[:, :shot], query], axis=None)
+            yield np.concatenate([support[:ways, :shot], query[:ways]], axis=None)
 
-    def split(self, batch: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Return a batch's support, support labels, query and query labels (0..ways - 1)."""
-        shot, rest = divmod(len(batch) - self.ways * self.queries, self.ways)
-        if rest or shot not in self.shots:
-            sizes = [self.ways * (k + self.queries) for k in self.shots]
-            raise ValueError(f"batch has {len(batch)} rows, but this sampler's have one of {sizes}")
-        support, query = batch.split_with_sizes([self.ways * shot, self.ways * self.queries])
+    def split(
+        self, batch: Tensor, labels: Labels | None = None
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Return a batch's support, support labels, query and query labels (0..ways - 1).
+
+        Where both ways and shots vary, the batch's length may not tell its shape; its `labels` do.
+
+        Raises:
+            ValueError: if the batch is not one of this sampler's, or `labels` are needed.
+        """
+        ways, shot = self._shape_of(len(batch), labels)
+        support, query = batch.split_with_sizes([ways * shot, ways * self.queries])
         device = batch.device
-        return support, self._slots(shot, device), query, self._slots(self.queries, device)
+        return support, _labels(ways, shot, device), query, _labels(ways, self.queries, device)
 
-    def _slots(self, rows: int, device: torch.device) -> Tensor:
-        return torch.arange(self.ways * rows, device=device) // rows
+    def _shape_of(self, rows: int, labels: Labels | None) -> tuple[int, int]:
+        sizes = {(n, k): n * (k + self.queries) for n in self._way_counts for k in self.shots}
+        is_ambiguous = len(set(sizes.values())) < len(sizes)
+        if is_ambiguous and labels is None:
+            raise ValueError(
+                "batches of different ways and shots have the same length here, so their labels "
+                "must tell them apart: call split(batch, labels)"
+            )
+        counts = [len(ClassIndex.from_labels(labels))] if is_ambiguous else self._way_counts
+        for shape, size in sizes.items():
+            if size == rows and shape[0] in counts:
+                return shape
+        lengths = sorted(size for (ways, _), size in sizes.items() if ways in counts)
+        raise ValueError(f"batch has {rows} rows, but this sampler's have one of {lengths}")
+
+
+def _labels(ways: int, rows: int, device: torch.device) -> Tensor:
+    return torch.arange(ways * rows, device=device) // rows

@@ -1,18 +1,31 @@
-"""Accuracy by class, and which classes are taken for which."""
+"""Accuracy by class, and which classes are taken for which.
 
-from typing import Any
+Of C x C pairs of classes few are ever confused, so only the mistakes that happened are kept.
+"""
+
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
+from fastproto.episodes.design import Shot
 from fastproto.episodes.protocol import Protocol
-from fastproto.episodes.source import EMPTY
 from fastproto.io.layouts import Path
 from fastproto.results.plots import plot_confusion
 from fastproto.results.report import Report, Tabular, percent, plain
-from fastproto.utils.checks import require_memory, shot_position
-from fastproto.utils.distributed import sum_over_ranks
+from fastproto.utils.checks import require_memory
+
+_MOST_LISTED = 2**24  # entries of the matrices that `to_dict` writes out in full
+_MOST_DRAWN = 2048  # classes, which is already more than a picture has pixels
+
+
+class Mistakes(NamedTuple):
+    """Each kind of mistake that was made, sorted by the first three fields. All are int64 [n]."""
+
+    shot: np.ndarray  # a position in `shots`
+    true: np.ndarray  # a position in `classes`
+    predicted: np.ndarray  # likewise
+    times: np.ndarray
 
 
 class ByClass(Tabular):
@@ -20,43 +33,84 @@ class ByClass(Tabular):
 
     Attributes:
         classes: the labels [C].
-        confusion: int64 [shots, C, C], how often a query of each class (the row) was given each
-            class (the column), over all the episodes.
         accuracy: [shots, C]; NaN for a class that had no queries.
+        queries: int64 [C], how many each class had over all the episodes.
+        mistakes: the confusion matrices' entries off the diagonal that are not zero.
     """
 
-    def __init__(self, protocol: Protocol, classes: np.ndarray, confusion: np.ndarray) -> None:
+    def __init__(
+        self, protocol: Protocol, classes: np.ndarray, queries: np.ndarray, mistakes: Mistakes
+    ) -> None:
         self.protocol, self.shots = protocol, protocol.shots
-        self.classes, self.confusion = classes, confusion
+        self.classes, self.queries, self.mistakes = classes, queries, mistakes
+        self._correct = np.tile(queries, (len(self.shots), 1))
+        np.subtract.at(self._correct.reshape(-1), self._rows, mistakes.times)
         with np.errstate(invalid="ignore"):
-            self.accuracy = confusion.diagonal(0, 1, 2) / confusion.sum(2)
+            self.accuracy = self._correct / queries
+
+    @property
+    def _rows(self) -> np.ndarray:
+        """Each mistake's place in a flattened [shots, C]."""
+        return self.mistakes.shot * len(self.classes) + self.mistakes.true
+
+    @cached_property
+    def confusion(self) -> np.ndarray:
+        """int64 [shots, C, C]: how often a query of the row's class was given the column's.
+
+        Raises:
+            ValueError: if that would not fit in memory.
+        """
+        count, shape = len(self.classes), (*self._correct.shape, len(self.classes))
+        what = f"confusion matrices of {count:,} classes"
+        require_memory(8 * self._correct.size * count, what, "read `mistakes` in their place")
+        confusion = np.zeros(shape, np.int64)
+        confusion[self.mistakes[:3]] = self.mistakes.times
+        confusion[:, np.arange(count), np.arange(count)] = self._correct
+        return confusion
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the three attributes as plain values, ready for JSON."""
+        """Return plain values for JSON. Past 2^24 entries, "mistakes" stands in for "confusion"."""
+        is_small = self._correct.size * len(self.classes) <= _MOST_LISTED
+        mistakes = self.mistakes._asdict().items()
         return {
             "classes": [x if isinstance(x, int | str) else str(x) for x in self.classes.tolist()],
             "accuracy": plain(self.accuracy),
-            "confusion": self.confusion.tolist(),
+            "queries": self.queries.tolist(),
+            "confusion": self.confusion.tolist() if is_small else None,
+            "mistakes": None if is_small else {name: x.tolist() for name, x in mistakes},
         }
 
-    def plot(self, path: Path | None = None, *, shot: int | None = None, ax: Any = None) -> Any:
-        """Draw the matrix at `shot`, by default the largest; save and return the figure."""
-        place = shot_position(self.shots, max(self.shots) if shot is None else shot)
+    def plot(self, path: Path | None = None, *, shot: Shot | None = None, ax: Any = None) -> Any:
+        """Draw the matrix at `shot`, by default the largest; save and return the figure.
+
+        Past 2,048 classes, each row and column pools a run of neighbours, named by the first.
+        """
+        place = self._largest_shot if shot is None else self.protocol.place_of(shot)
         title = f"shots: {self.protocol.shot_names()[place]}; {self.protocol.describe()}"
-        return plot_confusion(self.confusion[place], self._names(), title, path, ax)
+        run = -(-len(self.classes) // _MOST_DRAWN)
+        counts = np.diag(np.add.reduceat(self._correct[place], range(0, len(self.classes), run)))
+        true, predicted, times = (x[self.mistakes.shot == place] for x in self.mistakes[1:])
+        np.add.at(counts, (true // run, predicted // run), times)
+        title += f"; {run} classes to a cell" * (run > 1)
+        return plot_confusion(counts, self._names()[::run], title, path, ax)
+
+    @property
+    def _largest_shot(self) -> int:
+        return int(np.argmax(self.protocol.slots))
 
     def _names(self) -> list[str]:
         return [str(name) for name in self.classes.tolist()]
 
-    def _worst_mistakes(self, place: int) -> tuple[np.ndarray, np.ndarray]:
-        """Return the class that each is most often taken for, and the share of its queries."""
-        counts = self.confusion[place].copy()
-        totals = np.maximum(counts.sum(1), 1)
-        np.fill_diagonal(counts, 0)
-        return counts.argmax(1), counts.max(1) / totals
+    def _worst_mistakes(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return [shots, C]: the class that each is most often taken for, and the share of it."""
+        count, ranks = len(self.classes), np.zeros_like(self._correct)
+        # Ranked by how often, and then by which class comes first.
+        each = self.mistakes.times * count + (count - 1 - self.mistakes.predicted)
+        np.maximum.at(ranks.reshape(-1), self._rows, each)
+        return count - 1 - ranks % count, ranks // count / np.maximum(self.queries, 1)
 
     def _records(self) -> list[dict[str, Any]]:
-        labels = self.classes.tolist()
+        labels, (rivals, shares) = self.classes.tolist(), self._worst_mistakes()
         return [
             {
                 "class": labels[c],
@@ -66,12 +120,12 @@ class ByClass(Tabular):
                 "taken_share": float(share),
             }
             for place, k in enumerate(self.shots)
-            for c, (rival, share) in enumerate(zip(*self._worst_mistakes(place), strict=True))
+            for c, (rival, share) in enumerate(zip(rivals[place], shares[place], strict=True))
         ]
 
     def _reports(self) -> list[Report]:
-        place, names, shots = int(np.argmax(self.shots)), self._names(), self.protocol.shot_names()
-        rivals, shares = self._worst_mistakes(place)
+        place, names, shots = self._largest_shot, self._names(), self.protocol.shot_names()
+        rivals, shares = (x[place] for x in self._worst_mistakes())
         rows = [
             [
                 names[c],
@@ -82,49 +136,3 @@ class ByClass(Tabular):
         ]
         header = ["class \\ shots", *shots, f"at {shots[place]}, most taken for"]
         return [Report(["accuracy by class (%), the worst first; no interval"], header, rows)]
-
-
-class ConfusionTally:
-    def __init__(self, protocol: Protocol, device: torch.device) -> None:
-        self._protocol, side = protocol, protocol.population.support
-        of_rows = side.class_of_rows()
-        order = side.classes.sorted_order()
-        order = order[np.isin(order, of_rows[protocol.source.rows_used()[0]])]
-        places = np.zeros(len(side.classes), np.int64)
-        places[order] = np.arange(len(order))
-        self._names = side.classes.names[order]
-        self._of_rows = torch.from_numpy(places[of_rows]).to(device)
-        shape = len(order), len(order), len(protocol.shots)
-        what = f"confusion matrices of {len(order):,} classes"
-        require_memory(16 * int(np.prod(shape)), what, "ask for fewer shots")
-        self._counts = torch.zeros(shape, dtype=torch.int64, device=device)
-
-    def add(self, support: Tensor, query: Tensor, predictions: Tensor) -> None:
-        step = max(1, (2**18 if query.is_cpu else 2**24) // predictions[0].numel())
-        for parts in zip(*(x.split(step) for x in (support, query, predictions)), strict=True):
-            self._add(*parts)
-
-    def _add(self, support: Tensor, query: Tensor, predictions: Tensor) -> None:
-        episodes, ways, _, shots = predictions.shape
-        classes, counts = self._of_rows[support[..., 0]], self._counts
-        is_asked = (query != EMPTY).long()[..., None].expand_as(predictions)
-        predictions = predictions.clamp(
-            0, ways - 1
-        ).long()  # an empty slot holds anything, and adds 0
-        # Whichever is smaller is added to the total: each episode's own matrix, or its predictions.
-        if ways < query.shape[2]:
-            values = predictions.new_zeros(episodes, ways, ways, shots).scatter_add_(
-                2, predictions, is_asked
-            )
-            cells = classes[:, :, None] * len(counts) + classes[:, None]
-            counts.view(-1, shots).index_add_(0, cells.flatten(), values.view(-1, shots))
-        else:
-            cells = classes.gather(1, predictions.flatten(1)).view_as(predictions)
-            cells += classes[:, :, None, None] * len(counts)
-            counts.view(-1, shots).scatter_add_(0, cells.view(-1, shots), is_asked.flatten(0, 2))
-
-    def finish(self) -> ByClass:
-        sum_over_ranks(self._counts)
-        asked_order = np.argsort(np.argsort(self._protocol.shots))
-        confusion = self._counts.permute(2, 0, 1).cpu().numpy()[asked_order]
-        return ByClass(self._protocol, self._names, confusion)
