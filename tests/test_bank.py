@@ -6,6 +6,7 @@ import torch
 from oracles import make_bank
 
 import fastproto as fp
+from fastproto.data.labels import respell_labels
 
 GRID = (make_bank(6, 20, 5) * 8).round()  # exact in every type
 ROWS, LABELS = GRID.flatten(0, 1), np.arange(6).repeat(20)
@@ -22,6 +23,11 @@ FORMS = {
     "lists": (GRID.tolist(),),
     "list of tensors": (list(GRID),),
     "labelled": (ROWS, torch.from_numpy(LABELS)),
+    "a column of labels": (ROWS, LABELS[:, None]),
+    "labels in lists of one": (ROWS, LABELS[:, None].tolist()),
+    "pooled to one token": (ROWS[:, None], LABELS),
+    "pooled to one pixel": (ROWS[..., None, None], LABELS),
+    "objects": (np.fromiter(ROWS.numpy(), object), LABELS),
     "string labels": (ROWS.numpy(), [f"class {c}" for c in LABELS]),
     "mixed labels": (ROWS, [[1, "1", 2, "2", (1, 2), "x"][c] for c in LABELS]),
     "interleaved": (GRID.transpose(0, 1).flatten(0, 1), np.tile([5, 3, 9, 0, 1, 7], 20)),
@@ -106,6 +112,51 @@ def test_saved_banks_come_back_whole(split_file, tmp_path, part):
     assert copy.counts.tolist() == bank.counts.tolist()
 
 
+@pytest.mark.parametrize("labels", [LABELS, None], ids=["labelled", "unlabelled"])
+def test_ids_the_model_and_class_embeddings_are_saved(tmp_path, labels):
+    ids, vectors = [f"{row}.jpg" for row in range(120)], dict(enumerate(GRID[:, 0]))
+    bank = fp.FeatureBank(ROWS, labels, ids=ids, model="org/net", class_embeddings=vectors)
+    bank.save(tmp_path / "bank.npz")
+    copy = fp.load(tmp_path / "bank.npz")
+    assert (copy.ids.tolist(), copy.model, copy.has_labels) == (ids, "org/net", labels is not None)
+    assert torch.equal(copy.features, ROWS)
+    assert {k: v.tolist() for k, v in copy.class_embeddings.items()} == dict(
+        enumerate(GRID[:, 0].tolist())
+    )
+
+
+def test_ids_follow_their_rows():
+    bank = fp.FeatureBank(ROWS[:5], list("babcb"), ids=[10, 11, 12, 13, 14])
+    assert bank.drop_small_classes(2).ids.tolist() == [10, 12, 14]
+    with pytest.raises(ValueError, match=r"ids must have shape \[120\]"):
+        fp.FeatureBank(ROWS, LABELS, ids=[1])
+
+
+def test_an_unlabelled_bank_takes_labels_later():
+    result = fp.evaluate(fp.FeatureBank(ROWS), LABELS, episodes=40)
+    np.testing.assert_array_equal(result.per_episode, fp.evaluate(GRID, episodes=40).per_episode)
+
+
+def test_a_pool_from_another_model_is_refused():
+    bank, pool = fp.FeatureBank(GRID[:, :10], model="a"), fp.FeatureBank(GRID[:, 10:], model="b")
+    with pytest.raises(ValueError, match="query_pool came from the model 'b'"):
+        fp.evaluate(bank, query_pool=pool)
+
+
+@pytest.mark.parametrize(
+    ("labels", "known", "expected"),
+    [
+        (["1.0", "2.00", "007", "4"], ["7", "2", "1"], ["1", "2", "007", "4"]),
+        ([1, 3], ["1", "2"], ["1", "3"]),
+        (["1", "3.0", "1.5"], [1, 2], [1, 3, "1.5"]),
+        (["1.000000e+00", "TRUE"], ["1", "True"], ["1", "True"]),
+        (["1.0", "1.10"], ["1", "1.0", "1.1"], ["1.0", "1.10"]),
+    ],
+)
+def test_one_label_in_several_spellings(labels, known, expected):
+    assert respell_labels(np.array(labels), np.array(known)).tolist() == expected
+
+
 def test_a_failed_save_keeps_the_old_file(split_file, monkeypatch):
     bank, before = fp.load(split_file), split_file.read_bytes()
 
@@ -160,7 +211,7 @@ def test_rows_spoiled_after_the_check_are_named():
         ((GRID, LABELS), ValueError, r"got shape \[6, 20, 5\] with labels"),
         ((ROWS, LABELS[1:]), ValueError, "120 rows, but there are 119 labels"),
         ((ROWS, LABELS[None]), ValueError, r"labels must have shape \[n\]"),
-        ((ROWS, LABELS[:, None].tolist()), TypeError, "one integer or string a row"),
+        ((ROWS, [[c, c] for c in LABELS]), TypeError, "one integer or string a row"),
         ((ROWS, [None, *LABELS[1:]]), ValueError, "missing.*rows 0"),
         ((ROWS, np.where(LABELS == 5, np.nan, LABELS)), ValueError, "missing.*rows 100, 101"),
         ((ROWS, np.zeros(120, int)), ValueError, "two classes or more"),

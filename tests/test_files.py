@@ -2,6 +2,7 @@
 
 import collections
 import io
+import json
 import os
 import pickle
 import sys
@@ -12,11 +13,13 @@ import numpy as np
 import pandas as pd
 import pytest
 import safetensors.torch
+import scipy.io
 import torch
 from numpy.testing import assert_array_equal
 from oracles import make_bank
 
 import fastproto as fp
+from fastproto.data.inputs import as_rows
 
 GRID = make_bank(3, 6, 4)
 ROWS, CODES = GRID.flatten(0, 1).numpy(), np.arange(3).repeat(6)
@@ -37,7 +40,30 @@ def padded(array):
     return np.concatenate([array, np.zeros_like(array[:5])])
 
 
+FRAME = pd.DataFrame({"n_tokens": np.arange(18) % 5, "embedding": ROWS.tolist(), "label": NAMES})
 WRITERS = {
+    "one token.npz": lambda path: np.savez(path, embeddings=ROWS[:, None], labels=CODES[:, None]),
+    "labelled grid.npz": lambda path: np.savez(path, features=GRID, labels=CODES.reshape(3, 6)),
+    "named grid.npz": lambda path: np.savez(path, features=GRID, labels=["a", "b", "c"]),
+    "columns.npz": lambda path: np.savez(path, X=ROWS, Y=CODES[:, None]),
+    "vectors.npz": lambda path: np.savez(
+        path, embedding=np.fromiter(ROWS, object), bbox=ROWS * 2, y=CODES
+    ),
+    "nested.h5": lambda path: write_hdf5(path, **{"data/features": ROWS, "data/labels": CODES}),
+    "doubles.mat": lambda path: scipy.io.savemat(path, {"X": ROWS, "Y": CODES[:, None] * 1.0}),
+    "chars.mat": lambda path: scipy.io.savemat(path, {"features": ROWS, "labels": NAMES}),
+    "cells.mat": lambda path: scipy.io.savemat(path, {"fea": ROWS, "gnd": NAMES.astype(object)}),
+    "records.pkl": pickled(FRAME.to_dict("records")),
+    "lines.jsonl": lambda path: FRAME.to_json(
+        path, orient="records", lines=True, double_precision=15
+    ),
+    "records.json": lambda path: path.write_text(json.dumps(FRAME.to_dict("records"))),
+    "table.feather": FRAME.to_feather,
+    "table.csv.gz": FRAME.to_csv,
+    "json text.parquet": FRAME.assign(embedding=FRAME.embedding.map(json.dumps)).to_parquet,
+    "nested.parquet": FRAME.assign(embedding=ROWS[:, None].tolist()).to_parquet,
+    "savetxt.txt": lambda path: np.savetxt(path, np.c_[ROWS, CODES]),
+    "headed.txt": lambda path: np.savetxt(path, np.c_[CODES, ROWS], header="label a b c d"),
     "named.npz": lambda path: np.savez_compressed(path, X=ROWS, y=NAMES, ids=np.arange(18)),
     "objects.npz": lambda path: np.savez(path, embeddings=ROWS, intent=NAMES.astype(object)),
     "by class.npz": lambda path: np.savez(path, x=GRID[0], y=GRID[1], z=GRID[2]),
@@ -87,7 +113,7 @@ def test_formats_and_layouts(tmp_path, name):
 def test_a_truncated_file_is_refused(tmp_path, name):
     path = tmp_path / name
     WRITERS[name](path)
-    path.write_bytes(path.read_bytes()[: path.stat().st_size * 3 // 5])
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 4 // 7])
     with pytest.raises(ValueError, match="cannot be read"):
         fp.load(path)
 
@@ -96,6 +122,12 @@ LABEL_WRITERS = {
     "labels.npy": lambda path: np.save(path, NAMES),
     "objects.npy": lambda path: np.save(path, NAMES.astype(object)),
     "labels.txt": lambda path: path.write_bytes("\r\n".join([*NAMES, ""]).encode("utf-8-sig")),
+    "column.npy": lambda path: np.save(path, NAMES[:, None]),
+    "labels.npz": lambda path: np.savez(path, labels=NAMES),
+    "labels.parquet": FRAME.to_parquet,
+    "two columns.csv": lambda path: path.write_text(
+        "\n".join(f"{r}.jpg,{x}" for r, x in enumerate(NAMES))
+    ),
     "bare.csv": lambda path: path.write_text("\n".join(NAMES)),
     "headed.csv": lambda path: path.write_text("\n".join(["intent", *NAMES])),
     "table.tsv": lambda path: pd.DataFrame({"text": ROWS[:, 0], "intent": NAMES}).to_csv(
@@ -176,3 +208,65 @@ def test_an_unknown_suffix_lists_the_known_ones(tmp_path):
     (tmp_path / "bank.xlsx").touch()
     with pytest.raises(ValueError, match=r"not one of \.npz.*\.csv"):
         fp.load(tmp_path / "bank.xlsx")
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"embeddings": np.tile(ROWS[:, None], (1, 5, 1)), "labels": CODES}, "5 vectors for each"),
+        ({"hidden": np.tile(ROWS[:, None], (1, 5, 1)), "intent": NAMES}, "5 vectors for each"),
+        ({"features": ROWS, "labels": np.eye(3)[CODES], "fold": CODES}, "'labels' must hold one"),
+        ({"embeddings": NAMES, "logits": ROWS, "labels": CODES}, "'embeddings' must have shape"),
+    ],
+    ids=range(4),
+)
+def test_named_arrays_are_never_passed_over(tmp_path, arrays, message):
+    np.savez(tmp_path / "bank.npz", **arrays)
+    with pytest.raises(ValueError, match=message):
+        fp.load(tmp_path / "bank.npz")
+
+
+def test_tokens_are_not_taken_for_rows_to_predict_on(tmp_path):
+    np.savez(tmp_path / "bank.npz", embeddings=np.tile(ROWS[:, None], (1, 5, 1)), labels=CODES)
+    with pytest.raises(ValueError, match="5 vectors for each"):
+        as_rows(tmp_path / "bank.npz")
+
+
+IDS, ORDER = np.arange(18) * 3 + 100, np.random.default_rng(0).permutation(18)
+KEYED = pd.DataFrame({"id": IDS, "label": NAMES}).iloc[ORDER]
+JOINED = {
+    "shuffled.csv": lambda path: KEYED.to_csv(path, index=False),
+    "headerless.csv": lambda path: KEYED.to_csv(path, index=False, header=False),
+    "tabs.txt": lambda path: KEYED.to_csv(path, index=False, header=False, sep="\t"),
+    "other names.tsv": lambda path: KEYED.set_axis(["clip", "bird"], axis=1).to_csv(path, sep="\t"),
+    "more rows.parquet": pd.concat([KEYED, KEYED.assign(id=IDS + 1)]).to_parquet,
+    "floats.csv": KEYED.astype({"id": float}).to_csv,
+    "arrays.npz": lambda path: np.savez(path, ids=IDS[ORDER], labels=NAMES[ORDER]),
+}
+
+
+@pytest.mark.parametrize("name", JOINED)
+def test_a_labels_file_is_joined_by_id(tmp_path, name):
+    pd.DataFrame(ROWS).assign(ID=IDS).to_csv(tmp_path / "rows.csv", index=False)
+    np.savez(tmp_path / "rows.npz", features=ROWS, ids=IDS)
+    JOINED[name](tmp_path / name)
+    for rows in ("rows.csv", "rows.npz"):
+        bank = fp.load(tmp_path / rows, tmp_path / name, groups=tmp_path / name)
+        assert bank.labels.tolist() == bank.groups.tolist() == NAMES.tolist()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (KEYED.replace({"id": {100: 1}}).to_csv(), "lacks the features' ids '100'"),
+        (KEYED.replace({"id": {100: 103}}).to_csv(), "has '103' twice"),
+        ("\n".join(["intent", *NAMES[1:]]), "may be a header"),
+        ("\n".join(["7", *NAMES]), "19 labels, but the features have 18 rows"),
+    ],
+    ids=range(4),
+)
+def test_labels_that_cannot_be_matched(tmp_path, text, message):
+    np.savez(tmp_path / "rows.npz", features=ROWS, ids=IDS)
+    (tmp_path / "labels.csv").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        fp.load(tmp_path / "rows.npz", tmp_path / "labels.csv")

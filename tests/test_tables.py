@@ -1,5 +1,7 @@
 """CSV as people save it, and which columns become features."""
 
+import itertools
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,12 +9,15 @@ from numpy.testing import assert_allclose, assert_array_equal
 from oracles import make_bank
 
 import fastproto as fp
+from fastproto.data.inputs import as_rows
 
 ROWS = make_bank(3, 12, 4).flatten(0, 1).double().numpy().round(4)
 NAMES = np.array(["NA", "007", "7"]).repeat(12)
 FRAME = pd.DataFrame(ROWS, columns=[f"f{i}" for i in range(4)]).assign(label=NAMES)
 CLEAN = FRAME.to_csv(index=False)
 SHUFFLED_IDS = np.random.default_rng(0).permutation(36) * 7 + 1000
+PLAIN = FRAME.set_axis([*"abcd", "label"], axis=1)
+STEPS = np.arange(36)
 
 
 def load(tmp_path, text, **options):
@@ -22,6 +27,11 @@ def load(tmp_path, text, **options):
 
 def with_columns(frame=FRAME, **columns):
     return frame.assign(**columns).to_csv(index=False)
+
+
+def with_vectors(write, name="embedding", **columns):
+    frame = pd.DataFrame({"n_tokens": STEPS % 7, "start": STEPS * 1.5, "label": NAMES})
+    return with_columns(frame, **{name: [write(row) for row in ROWS]}, **columns)
 
 
 SAVED = {
@@ -58,6 +68,30 @@ SAVED = {
     "python lists": pd.DataFrame({"id": SHUFFLED_IDS, "label": NAMES, "v": ROWS.tolist()}).to_csv(
         sep="\t"
     ),
+    "bare lists": with_vectors(lambda row: ",".join(map(str, row)), file="a.wav"),
+    "lists with spaces": with_vectors(lambda row: " ".join(map(str, row)), "textEmbedding"),
+    "lists with decimal commas": with_vectors(lambda x: ";".join(map(str, x)).replace(".", ",")),
+    "numpy scalars": with_vectors(lambda row: str(list(row))),
+    "numpy reprs": with_vectors(lambda row: f"array({row.tolist()},\n dtype=float32)", "vector"),
+    "tensors": with_vectors(lambda x: f"tensor([{x.tolist()}], device='cuda:0', grad_fn=<A>)"),
+    "lists of tensors": with_vectors(lambda row: f"[{', '.join(f'tensor({x})' for x in row)}]"),
+    "nested lists": with_vectors(lambda row: [row.tolist()], bbox="[1, 2, 3, 4]"),
+    "tuples": with_vectors(lambda row: tuple(row.tolist()), "features"),
+    "a run called an embedding": with_columns(score=ROWS[:, 0]).replace("f", "emb_"),
+    "token ids": with_columns(input_ids="[101, 7, 8, 9, 102]"),
+    "a stray quote": FRAME.assign(text=['"so', "b", 'c"'] * 12).to_csv(sep="\t", quoting=3),
+    "quoted lines in TSV": FRAME.assign(text='a\t"b"\nc').to_csv(sep="\t"),
+    "R write.table": FRAME.set_axis(STEPS.astype(str)).to_csv(
+        sep=" ", index_label=False, quoting=2
+    ),
+    "aligned": FRAME.to_string(index=False),
+    "x, y, z": FRAME.set_axis([*"wxyz", "activity"], axis=1).to_csv(),
+    "a subject": with_columns(PLAIN, Subject=STEPS % 5, timestamp=STEPS**2 + 0.5, is_test=False),
+    "a MultiIndex": PLAIN.set_axis(pd.MultiIndex.from_arrays([STEPS % 5, STEPS % 7])).to_csv(),
+    "codes beside their names": with_columns(label=STEPS // 12, label_text=NAMES),
+    "numbers with a gap as header": PLAIN.set_axis([0, 1, 3, 4, "intent"], axis=1).to_csv(
+        index=False
+    ),
     "numpy lists": pd.DataFrame({"embedding": list(ROWS), "class": NAMES}).to_csv(index=False),
 }
 
@@ -85,8 +119,11 @@ def test_a_split_column_of_whole_classes_is_the_class_split(tmp_path):
 
 
 def test_the_choice_of_columns_is_reported(tmp_path):
-    note = load(tmp_path, with_columns(id=SHUFFLED_IDS)).note
-    assert note == "features from 4 columns, 'f0' to 'f3'; labels from 'label'; not used: 'id'"
+    note = load(tmp_path, with_columns(id=SHUFFLED_IDS, year=2020)).note
+    assert note == (
+        "features from 4 columns, 'f0' to 'f3'; labels from 'label'; ids from 'id'; "
+        "not used: 'year'"
+    )
 
 
 @pytest.mark.parametrize(
@@ -126,7 +163,7 @@ def test_a_comma_that_may_mark_thousands(tmp_path):
         (CLEAN.replace("label\n", "label\n1,2,oops,4,NA\n"), "column 'f2'.*'oops'"),
         (CLEAN.replace("label\n", "label\na,b,c,4,NA\n"), "column 'f.'.*'[abc]'"),
         (CLEAN + "1,2,NA\n", "Expected 5 columns, got 3"),
-        (CLEAN + "1,2,,4,NA\n", "NaN.*row 36"),
+        (CLEAN + "1,2,,4,NA\n", "column 'f2'.*row 37 is empty"),
         (CLEAN + "1,2,3,4,\n", "no label in 1 rows, from data row 37"),
         (with_columns(f3=None), "'f3' do not hold"),
         (with_columns(f3="n/a"), "'f3' do not hold"),
@@ -134,12 +171,136 @@ def test_a_comma_that_may_mark_thousands(tmp_path):
         (CLEAN.encode("utf-16"), "UTF-8"),
         ('label,v\na,"[1, 2]"\nb,"[1]"\n', "2 numbers in data row 1, but 1 in data row 2"),
         ('label,v\na,"[1 ... 2]"\nb,"[1 ... 3]"\n', r"'\.\.\.'"),
-        ("label,f0\n", "no columns of numbers"),
+        ("label,f0\n", "no rows"),
         ("label,a,b\nx,(0.5),1.5\ny,(0.2),2.5\n", r"column 'a'.*'\(0.5\)'"),
-        ("", "no columns of numbers"),
+        ("", "it is empty"),
+        ("label,start,v\na,0,1.5,2,3\nb,1,2.5,3,4\n", "header has 3 columns, but its rows have 5"),
+        ("label,embedding\na,[1.5, 2]\nb,[2.5, 3]\n", "need quotes"),
+        ("label,text\na,b\n", "no columns of numbers"),
+        (with_columns(text="x").replace(",x\n", ',"x\n', 2), "line 2 opens a quote"),
+        (CLEAN.replace("NA", "é").encode("cp1252"), "not UTF-8.*--encoding"),
+        ((CLEAN + "1,2,3,4,é\n").encode("cp1252"), "not UTF-8.*--encoding"),
+        (with_columns(PLAIN, e=[None] * 30 + [1.5] * 6), "column 'e'.*30 rows"),
+        (with_columns(PLAIN, e=["NA"] * 30 + [1.5] * 6), "column 'e'.*'NA'"),
+        (with_columns(PLAIN, e="1,234.5"), "column 'e'.*'1,234.5'"),
+        (with_columns(embedding="AAAAgD8="), "cells of 'embedding'"),
+        (with_columns(embedding=None), "cells of 'embedding'"),
+        (with_columns(embedding="[[1.5, 2], [3, 4]]"), "several vectors in a cell"),
+        (with_columns(embedding="tensor([1.5, ..., 2.5])"), "lists in 'embedding'"),
+        (with_columns(label=ROWS[:, 0], intent=NAMES), "'label' holds real numbers"),
+        (with_columns(label="x", text_embedding="[1, 2]", image_embedding="[1, 2]"), "any of"),
     ],
-    ids=range(15),
+    ids=itertools.count(),
 )
 def test_faults_are_named(tmp_path, text, message):
     with pytest.raises(ValueError, match=message):
         load(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        {"taken": 45000 + STEPS % 9 + STEPS / 50},
+        {"taken": 1_700_000_000_000 + STEPS**2 % 17},
+        {"taken": 20240100 + STEPS**2 % 17},
+        {"t": STEPS * 0.02},
+        {"mouse": np.repeat([105, 17, 64, 3], 9)},
+        {"visit": STEPS % 5},
+        {"ticket": SHUFFLED_IDS**2},
+        {"year": 2007 + STEPS**2 % 3},
+        {"probs": "[0.1, 0.2, 0.3, 0.2, 0.2]"},
+        {"bbox": "[1, 2, 3, 4]"},
+    ],
+    ids=itertools.count(),
+)
+def test_what_may_be_a_feature_or_not_is_asked_about(tmp_path, column):
+    text = with_columns(PLAIN, **column)
+    with pytest.raises(ValueError, match=rf"'{next(iter(column))}'.*'a' to 'd'.*--feature-columns"):
+        load(tmp_path, text)
+    assert_allclose(load(tmp_path, text, feature_columns=list("abcd")).features, ROWS)
+
+
+def test_a_box_does_not_displace_an_embedding(tmp_path):
+    wide = pd.DataFrame(np.tile(ROWS, 4)).add_prefix("f").assign(label=NAMES, bbox="[0.5, 2, 3, 4]")
+    assert_allclose(load(tmp_path, wide.to_csv()).features, np.tile(ROWS, 4))
+
+
+def test_flags_and_counts_are_measurements(tmp_path):
+    flags, counts = STEPS**2 % 5 == 1, STEPS**3 % 11
+    text = with_columns(PLAIN, smoker=flags, married=np.where(flags, "No", "Yes"), visits=counts)
+    assert_allclose(load(tmp_path, text).features, np.c_[ROWS, flags, ~flags, counts])
+
+
+@pytest.mark.parametrize("name", ["iris", "wine", "breast_cancer", "digits"])
+def test_plain_tables_of_measurements_need_no_option(tmp_path, name):
+    from sklearn import datasets
+
+    data = getattr(datasets, f"load_{name}")(as_frame=True)
+    assert_array_equal(load(tmp_path, data.frame.to_csv()).features, data.data)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "shift_jis"])
+def test_other_encodings_are_named(tmp_path, encoding):
+    bank = load(tmp_path, CLEAN.replace("NA", "§").encode(encoding), encoding=encoding)
+    assert bank.classes.tolist() == ["§", "007", "7"]
+
+
+def test_one_label_in_two_spellings(tmp_path):
+    bank = load(tmp_path, with_columns(label=["1", "1.0", "01"] * 12))
+    assert (bank.classes.tolist(), bank.counts.tolist()) == (["1", "01"], [24, 12])
+
+
+def rows_of(tmp_path, text, *columns, **options):
+    (tmp_path / "rows.csv").write_text(text)
+    return as_rows(tmp_path / "rows.csv", columns or None, **options)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("a,b\n1.5,2\n", [[1.5, 2]]),
+        ("1.5,2.5\n", [[1.5, 2.5]]),
+        ("0,0,0,0\n1.5,2,3,4\n", [[0, 0, 0, 0], [1.5, 2, 3, 4]]),
+        ("0,1,3,4\n1.5,2,3,4\n,,,\n", [[1.5, 2, 3, 4]]),
+        ("a,label,b\n1.5,0,2\n", [[1.5, 2]]),
+        ('embedding\n"[1.5, 2]"\n"[3, 4]"\n\n', [[1.5, 2], [3, 4]]),
+        ("embedding\n[1.5 2]\n[3 4]\n", [[1.5, 2], [3, 4]]),
+        ("embedding\n[1.5, 2]\n[3, 4]\n", [[1.5, 2], [3, 4]]),
+        (f'id,embedding\n7,"{[1 / 3] * 8192}"\n', [[1 / 3] * 8192]),
+    ],
+    ids=itertools.count(),
+)
+def test_rows_to_predict_on(tmp_path, text, expected):
+    assert rows_of(tmp_path, text).features.tolist() == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a,b\n1.5,2\n,\n3,4\n",
+        "1.5,2\n,\n3,4.5\n",
+        'v\n"[1, 2]"\n\n"[3, 4]"\n',
+        "a,b,label\n1.5,2,x\n,,\n3,4,x",
+    ],
+    ids=itertools.count(),
+)
+def test_an_empty_row_does_not_shift_the_later_ones(tmp_path, text):
+    with pytest.raises(ValueError, match="data row 2 is empty"):
+        rows_of(tmp_path, text)
+
+
+def test_a_first_row_that_may_be_a_header(tmp_path):
+    text = "3,7\n1.5,2.5\n"
+    with pytest.raises(ValueError, match=r"3, 7, may be a header or data.*--no-header"):
+        rows_of(tmp_path, text)
+    assert [len(rows_of(tmp_path, text, header=x).features) for x in (True, False)] == [1, 2]
+
+
+def test_known_columns_are_matched_by_name(tmp_path):
+    text = "ID,Petal Width,score,SEPAL.LENGTH\n007,1.5,9.5,2.5\n"
+    rows = rows_of(tmp_path, text, "sepal_length", "petal_width")
+    assert (rows.features.tolist(), rows.ids.tolist()) == ([[2.5, 1.5]], ["007"])
+    with pytest.raises(ValueError, match="lack the columns 'height'"):
+        rows_of(tmp_path, text, "sepal_length", "height")
+    with pytest.raises(ValueError, match="'f2', 'f3' beyond the 2 expected"):
+        rows_of(tmp_path, CLEAN, "f0", "f1")

@@ -16,6 +16,7 @@ _HELP = {
     "feature_columns": "Names or patterns, such as emb_* or a,b,c.",
     "id_column": "The column or array that identifies the rows.",
     "decimal": "A CSV file's decimal mark: . or ,",
+    "header": "Whether a CSV file's first row names its columns, if that is unclear.",
     "encoding": "A text file's encoding, such as cp1252 or utf-16; UTF-8 by default.",
 }
 
@@ -44,6 +45,7 @@ def file_options(*names: str) -> Callable[[Callable[..., None]], Callable[..., N
 
 
 def _parameter(name: str) -> inspect.Parameter:
-    annotation = Annotated[str | None, option(_HELP[name], FILE)]
+    value = bool | None if name == "header" else str | None
+    annotation = Annotated[value, option(_HELP[name], FILE)]  # type: ignore[valid-type]
     kind = inspect.Parameter.KEYWORD_ONLY
     return inspect.Parameter(name, kind, default=None, annotation=annotation)

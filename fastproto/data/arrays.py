@@ -53,6 +53,8 @@ def _from_numpy(values: Any, name: str) -> Tensor:
         raise ValueError(f"{name} has masked entries; fill them or drop their rows")
     try:
         array = np.asarray(values)
+        if array.dtype == object and array.size and array.ndim:  # such as a column of vectors
+            array = np.array([as_numpy(item) for item in array.tolist()])
     except ValueError as error:
         raise ValueError(f"{name} is not a rectangular array: {error}") from None
     if array.dtype.kind not in "biuf" or array.itemsize > 8:
@@ -73,6 +75,11 @@ def as_numpy(values: Any) -> np.ndarray:
         tensor = as_tensor(values, "an array of labels or indices").cpu()
         return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
     return np.asarray(values)
+
+
+def squeezed(rows: Tensor) -> Tensor:
+    """Return [n, 1, D] or [n, D, 1, 1], as networks give them, as [n, D]; others as they are."""
+    return rows.flatten(1) if rows.ndim > 2 and sum(n != 1 for n in rows.shape[1:]) < 2 else rows
 
 
 def join_rows(parts: Sequence[Tensor]) -> Tensor:

@@ -16,19 +16,24 @@ from fastproto.data.arrays import (
     Labels,
     as_numpy,
     as_table,
-    as_tensor,
     as_type,
-    join_rows,
+)
+from fastproto.data.bank_parts import (
+    PARTS,
+    arrange,
+    checked_embeddings,
+    checked_groups,
+    checked_ids,
+    parts_of,
 )
 from fastproto.data.labels import ClassIndex, Grouping, label_array, match_labels
-from fastproto.io.layouts import SAVED_GROUPS
+from fastproto.io.files import per_row, read_bank
+from fastproto.io.layouts import BankArrays, Choices, Path
 from fastproto.io.names import column_order
-from fastproto.io.npz import write_arrays
+from fastproto.io.saved_bank import write_bank
 from fastproto.kernels import Table, backend_for
 from fastproto.kernels.linalg import without_autocast
 from fastproto.utils.checks import checked_device, first_few, require_memory, whole_number
-
-PARTS = ("train", "val", "test")
 
 
 class FeatureBank:
@@ -38,7 +43,8 @@ class FeatureBank:
     that was cut down to some classes shares its rows, and their numbers, with the whole.
 
     Args:
-        features: [classes, rows, D]; [n, D], with `labels` or unlabelled; or {label: [rows, D]}.
+        features: [classes, rows, D]; [n, D], with `labels` or unlabelled; {label: [rows, D]};
+            or a table, which is read as `load` reads it.
         labels: [n] integers or strings, in any order.
         split: {label: "train" | "val" | "test"}, for every class.
         groups: each row's patient, speaker or the like, in the shape of the labels or the features'
@@ -46,6 +52,13 @@ class FeatureBank:
         ids: [n] integers or strings that identify the rows, such as file names.
         model: the name of the model that gave the features.
         class_embeddings: {label: [D]}, such as that model's embeddings of the class names.
+
+    Raises:
+        ValueError: if the shapes disagree, a label is missing, or a feature is not finite.
+        TypeError: if the features are not real numbers.
+
+    Example:
+        bank = fastproto.FeatureBank(embeddings, labels, ids=file_names)
     """
 
     def __init__(
@@ -59,15 +72,33 @@ class FeatureBank:
         model: str | None = None,
         class_embeddings: ClassEmbeddings | None = None,
     ) -> None:
-        rows, self._index = _arrange(features, labels)
+        arrays = read_bank(features, labels, groups, Choices())
+        given = {"ids": ids, "model": model, "class_embeddings": class_embeddings}
+        self._fill(arrays._replace(**{name: x for name, x in given.items() if x is not None}))
+        if split is not None:
+            self._parts: np.ndarray | None = parts_of(self.index, split)
+
+    @classmethod
+    def from_arrays(cls, arrays: BankArrays) -> Self:
+        bank = cls.__new__(cls)
+        bank._fill(arrays)
+        return bank
+
+    def _fill(self, arrays: BankArrays) -> None:
+        rows, self._index = arrange(arrays.features, arrays.labels)
         self.table = as_table(rows)
-        self.note: str | None = None  # on which of a file's columns were read
-        self.columns: list[str] | None = None  # the features' names, if a table had several
-        self._parts = None if split is None else _parts_of(self.index, split)
-        self.grouping = None if groups is None else self._read_groups(groups)
-        self._ids = None if ids is None else checked_ids(ids, len(self.table.rows))
-        self.model = model
-        self.class_embeddings = _checked_embeddings(class_embeddings, self.dim)
+        self.note = arrays.note  # on which of a file's columns were read
+        self.columns = arrays.columns  # the features' names, if they came from a table
+        self.model = arrays.model
+        self.class_embeddings = checked_embeddings(arrays.class_embeddings, self.dim)
+        self._ids = None if arrays.ids is None else checked_ids(arrays.ids, len(self))
+        self._parts = None
+        if arrays.split is not None:
+            self._parts = parts_of(self.index, dict(enumerate(arrays.split.astype(str).tolist())))
+        if arrays.class_names is not None:
+            # Naming the classes after indexing them keeps two that share a name apart.
+            self.index.names = label_array(arrays.class_names[self.index.names].tolist())
+        self.grouping = None if arrays.groups is None else self._read_groups(arrays.groups)
 
     @property
     def has_labels(self) -> bool:
@@ -162,7 +193,7 @@ class FeatureBank:
         return wide
 
     def with_columns(self, names: Iterable[str] | None) -> Self:
-        """Return this bank with its features in the order of `names`, if they have those names."""
+        """Return this bank with its features matched to `names`, as `column_order` says."""
         wanted = None if names is None else list(names)
         if (order := column_order(self.columns, wanted)) is None:
             return self
@@ -173,7 +204,13 @@ class FeatureBank:
             arranged.class_embeddings = {k: v[order] for k, v in self.class_embeddings.items()}
         return arranged
 
-    def with_groups(self, groups: Any) -> Self:
+    def with_labels(self, labels: Labels | Path) -> Self:
+        """Return an unlabelled bank with these labels. A file or a table is joined on `ids`."""
+        labelled, keys = copy.copy(self), {} if self._ids is None else {"id": self._ids}
+        labelled._index = arrange(self.features, per_row(labels, len(self), keys, Choices()))[1]
+        return labelled
+
+    def with_groups(self, groups: Labels | Mapping[Any, Labels]) -> Self:
         """Return this bank with a group for each row of `features`."""
         grouped = copy.copy(self)
         grouped.grouping = self._read_groups(groups)
@@ -211,25 +248,19 @@ class FeatureBank:
         """Write this bank's classes as an .npz file that `load` reads, atomically."""
         if not os.fspath(path).lower().endswith(".npz"):
             raise ValueError(f"a bank is saved as an .npz file, so {path} must end in .npz")
-        arrays: dict[str, Any] = {
-            "features": as_numpy(self.features),
-            SAVED_GROUPS: self.groups,
-            "ids": self.ids,
-        }
-        arrays |= {"model": self.model, "feature_names": self.columns, "split": self._parts}
+        arrays = BankArrays(
+            as_numpy(self.features),
+            split=self._parts,
+            groups=self.groups,
+            ids=self.ids,
+            columns=self.columns,
+            model=self.model,
+            class_embeddings={k: as_numpy(x) for k, x in (self.class_embeddings or {}).items()},
+        )
         if self.has_labels:
             positions = self.index.class_of_rows(len(self.table.rows))
-            arrays |= {"labels": positions[positions >= 0], "class_names": self.classes}
-        if self.class_embeddings is not None:
-            arrays["class_embeddings"] = as_numpy(
-                join_rows([v[None] for v in self.class_embeddings.values()])
-            )
-            arrays["class_embedding_names"] = label_array(list(self.class_embeddings))
-        present = {key: np.asarray(values) for key, values in arrays.items() if values is not None}
-        for key, values in present.items():
-            if values.dtype == object:  # mixed kinds of label become text: only a pickle keeps them
-                present[key] = np.array([*map(str, values)])
-        write_arrays(path, present)
+            arrays = arrays._replace(labels=positions[positions >= 0], class_names=self.classes)
+        write_bank(path, arrays)
 
     def read(self, numbers: np.ndarray) -> Tensor:
         """Return the rows with these numbers, without a copy if they are adjacent."""
@@ -265,24 +296,8 @@ class FeatureBank:
         return mapped
 
     def _read_groups(self, groups: Any) -> Grouping:
-        if isinstance(groups, Mapping):
-            groups = [groups.get(label, ()) for label in self.classes.tolist()]
-        if getattr(groups, "ndim", None) == 2:
-            groups = groups.reshape(-1)
-        elif (
-            isinstance(groups, list)
-            and groups
-            and isinstance(groups[0], list | np.ndarray | Tensor)
-        ):
-            groups = [group for of_class in groups for group in of_class]
-        codes, names = Grouping.from_labels(groups)
-        if len(codes) == len(self.table.rows):
-            return Grouping(codes, names)
-        if len(codes) != len(self):
-            raise ValueError(f"features have {len(self)} rows, but groups has {len(codes)} entries")
-        of_table = np.zeros(len(self.table.rows), np.int64)
-        of_table[self.row_numbers] = codes
-        return Grouping(of_table, names)
+        classes = self.classes if isinstance(groups, Mapping) else np.empty(0)
+        return checked_groups(groups, classes, self.row_numbers, len(self.table.rows))
 
     def _take(self, which: np.ndarray) -> Self:
         part = copy.copy(self)
@@ -299,91 +314,12 @@ def transformed(function: Callable[[Tensor], Tensor], rows: Tensor) -> Table:
     return Table(values, peak)
 
 
-def checked_ids(ids: Any, count: int) -> np.ndarray:
-    array = label_array(ids) if isinstance(ids, list | tuple) else as_numpy(ids)
-    if array.shape != (count,):
-        raise ValueError(f"ids must have shape [{count}], one a row, not {list(array.shape)}")
-    return array
-
-
 def stack_class_embeddings(embeddings: ClassEmbeddings, classes: np.ndarray, dim: int) -> Tensor:
     """Return the vectors [C, D] of these classes, in float64 on the host. All must have one."""
-    vectors = _checked_embeddings(embeddings, dim) or {}
+    vectors = checked_embeddings(embeddings, dim) or {}
     names = label_array(list(vectors))
     codes, distinct = Grouping.from_labels(classes)  # two classes may share a name
     places = match_labels(distinct, names)[codes]
     if missing := [repr(label) for label in classes[places < 0].tolist()]:
         raise ValueError(f"class_embeddings lacks the classes {first_few(missing, len(missing))}")
     return torch.stack([vector.double() for vector in vectors.values()])[places.tolist()]
-
-
-def _checked_embeddings(embeddings: ClassEmbeddings | None, dim: int) -> dict[Any, Tensor] | None:
-    if embeddings is None:
-        return None
-    if not isinstance(embeddings, Mapping) or not embeddings:
-        raise TypeError("class_embeddings must map each label to a vector")
-    vectors = {k: as_tensor(v, f"class_embeddings[{k!r}]").cpu() for k, v in embeddings.items()}
-    for label, vector in vectors.items():
-        if vector.shape != (dim,) or not vector.isfinite().all():
-            raise ValueError(
-                f"class_embeddings[{label!r}] must be {dim} finite numbers, as each row is; "
-                f"it has shape {list(vector.shape)}"
-            )
-    return vectors
-
-
-def _arrange(features: Any, labels: Any) -> tuple[Tensor, ClassIndex | None]:
-    if isinstance(features, Mapping):
-        if labels is not None:
-            raise ValueError("labels cannot be given with {label: rows}, which has its own")
-        return _arrange_mapping(features)
-    rows = as_tensor(features, "features")
-    shape = list(rows.shape)
-    if rows.ndim != 2 and (rows.ndim != 3 or labels is not None):
-        raise ValueError(
-            "features must have shape [classes, rows, D] without labels, or [n, D] with labels; "
-            f"got shape {shape} {'without' if labels is None else 'with'} labels"
-        )
-    if rows.numel() == 0:
-        raise ValueError(f"features are empty: their shape is {shape}")
-    if labels is None and rows.ndim == 2:
-        return rows, None
-    if labels is None:
-        return rows, ClassIndex.from_sizes(np.arange(shape[0]), np.full(shape[0], shape[1]))
-    index = ClassIndex.from_labels(labels)
-    if index.sizes.sum() != len(rows):
-        raise ValueError(
-            f"features have {len(rows)} rows, but there are {index.sizes.sum()} labels"
-        )
-    return rows, index
-
-
-def _arrange_mapping(features: Mapping[Any, Any]) -> tuple[Tensor, ClassIndex]:
-    if not features:
-        raise ValueError("features are empty: the mapping has no classes")
-    parts = [as_tensor(rows, f"features[{label!r}]") for label, rows in features.items()]
-    for label, part in zip(features, parts, strict=True):
-        if part.ndim != 2 or part.numel() == 0:
-            raise ValueError(
-                f"features[{label!r}] must have shape [rows, D] and not be empty; "
-                f"got shape {list(part.shape)}"
-            )
-        if (part.shape[1], part.device) != (parts[0].shape[1], parts[0].device):
-            raise ValueError(
-                f"features[{label!r}] has width {part.shape[1]} on {part.device}, "
-                f"but the first class has width {parts[0].shape[1]} on {parts[0].device}"
-            )
-    sizes = np.array([len(part) for part in parts])
-    return join_rows(parts), ClassIndex.from_sizes(label_array(list(features)), sizes)
-
-
-def _parts_of(index: ClassIndex, split: Mapping[Any, str]) -> np.ndarray:
-    if not isinstance(split, Mapping):
-        raise TypeError(f"split must map each label to one of {PARTS}, not be {split!r}")
-    names = index.names.tolist()
-    wrong = [f"{name!r}: {split.get(name)!r}" for name in names if split.get(name) not in PARTS]
-    if wrong:
-        raise ValueError(
-            f"split must put each class in one of {PARTS}; it has {first_few(wrong, len(wrong))}"
-        )
-    return np.array([split[name] for name in names])

@@ -1,18 +1,19 @@
 """From what a public call was given to checked banks."""
 
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fastproto.data.arrays import Array, Labels, as_tensor
+from fastproto.data.arrays import Array, Labels, SupportsArray, as_tensor, squeezed
 from fastproto.data.bank import FeatureBank
-from fastproto.data.labels import label_array
-from fastproto.io.files import read_bank, read_labels
+from fastproto.io.files import is_path, names_column, read_bank
+from fastproto.io.frames import is_table
 from fastproto.io.layouts import Choices, Path
+from fastproto.io.named_arrays import shape_of
+from fastproto.io.names import column_order
 
 # A bank, a file, a table, [classes, rows, D], [n, D] or {label: [rows, D]}.
 Features = FeatureBank | Path | Array | Mapping[Any, Array]
@@ -25,54 +26,44 @@ SecondFeatures = (
 
 
 def load(
-    path: str | os.PathLike[str],
-    labels: Any = None,
+    path: Path | SupportsArray,
+    labels: Labels | Path | None = None,
     *,
-    groups: Any = None,
+    groups: Labels | Path | None = None,
     label_column: str | None = None,
     feature_columns: str | Sequence[str] | None = None,
     id_column: str | None = None,
     decimal: str | None = None,
     encoding: str | None = None,
+    header: bool | None = None,
 ) -> FeatureBank:
-    """Read a feature bank from a file. No code in the file is run.
+    """Read a feature bank from a file, or from a table in memory. No code in a file is run.
 
     Args:
-        path: .npz, .npy (memory-mapped), .pt, .safetensors, HDF5, a pickle, Parquet, CSV or TSV.
-        labels: the labels, or a second file that holds them.
+        path: CSV, TSV, JSON Lines, Parquet, Arrow, .npz, .npy (memory-mapped), .pt, .safetensors,
+            HDF5, .mat or a pickle; or a table of pandas, polars, Arrow or Hugging Face.
+        labels: the labels, or a second file or table, which is joined by id if both have one.
         groups: each row's group, a second file that holds them, or their column or array.
         label_column: the column or array of labels, where the file leaves that open.
         feature_columns: likewise for the features: names, or patterns such as "emb_*".
+        id_column: likewise for the rows' ids.
         decimal: "." or ",", where a CSV file leaves that open.
+        encoding: that of the text files, if it is not UTF-8.
+        header: whether a CSV file's first row names its columns, where it leaves that open.
+
+    Returns:
+        The bank, whose `note` says what was read as what. It has no labels if the file has none.
+
+    Raises:
+        ValueError: if the file is damaged, or can be read in two ways. The message then names the
+            argument that settles it.
+        OSError: if it cannot be opened.
+
+    Example:
+        bank = fastproto.load("calls.csv", label_column="species", groups="recording")
     """
-    choices = Choices.checked(label_column, feature_columns, decimal)
-    choices = choices._replace(group_column=groups if names_column(groups) else None)
-    if labels is None:
-        arrays = read_bank(path, choices)
-    else:
-        arrays = read_bank(path, choices._replace(label_column=None, has_own_labels=True))
-        if isinstance(labels, str | os.PathLike):
-            labels = read_labels(labels, len(arrays.features), choices)
-        arrays = arrays._replace(labels=labels)
-    split = None if arrays.split is None else dict(enumerate(arrays.split.astype(str).tolist()))
-    if groups is None or choices.group_column:
-        groups = arrays.groups
-    elif isinstance(groups, str | os.PathLike):
-        groups = read_labels(groups, len(arrays.features), Choices())
-    bank = FeatureBank(
-        arrays.features,
-        arrays.labels,
-        split=split,
-        groups=groups,
-        ids=arrays.ids,
-        model=arrays.model,
-        class_embeddings=arrays.class_embeddings,
-    )
-    if arrays.class_names is not None:
-        # Naming the classes after indexing them keeps two that share a name apart.
-        bank.index.names = label_array(arrays.class_names[bank.index.names].tolist())
-    bank.note, bank.columns = arrays.note, arrays.columns
-    return bank
+    choices = Choices(label_column, feature_columns, id_column, None, decimal, encoding, header)
+    return FeatureBank.from_arrays(read_bank(path, labels, groups, choices))
 
 
 class Rows(NamedTuple):
@@ -84,22 +75,29 @@ class Rows(NamedTuple):
     columns: list[str] | None = None  # [D]
 
 
-def as_rows(given: Features, columns: Sequence[str] | None = None, **reading: Any) -> Rows:
-    """Return the rows of any form of features, with their columns matched to `columns` by name."""
-    columns = None if columns is None else list(columns)
-    if isinstance(given, FeatureBank):
-        bank = given.with_columns(columns)
+def as_rows(given: Features, columns: Iterable[str] | None = None, **reading: Any) -> Rows:
+    """Return the rows of any form of features, with their columns matched to `columns` by name.
+
+    `reading` takes the options of `load`. An array is returned in whatever shape it has.
+    """
+    wanted = None if columns is None else list(columns)
+    if is_path(given) or is_table(given):
+        choices = Choices(**reading, needs_labels=False, known_columns=wanted)
+        arrays = read_bank(given, None, None, choices)
+        if isinstance(arrays.features, Mapping):
+            return Rows(FeatureBank(arrays.features).features)
+        rows = as_tensor(arrays.features, "the features")
+        rows = squeezed(rows) if arrays.labels is not None or rows.ndim > 3 else rows
+        if rows.ndim not in (2, 3) or rows.numel() == 0:
+            raise ValueError(f"the features must have shape [n, D], not {list(rows.shape)}")
+        rows, names = rows.flatten(0, -2), arrays.columns
+        if (order := column_order(names, wanted)) is not None:
+            rows, names = rows[:, order], wanted
+        return Rows(rows, arrays.ids, arrays.model, names)
+    if isinstance(given, FeatureBank | Mapping):
+        bank = as_bank(given).with_columns(wanted)
         return Rows(bank.features, bank.ids, bank.model, bank.columns)
-    if not isinstance(given, str | os.PathLike):
-        return Rows(as_tensor(given, "features"))
-    choices = Choices.checked(*map(reading.get, ("label_column", "feature_columns", "decimal")))
-    arrays = read_bank(given, choices._replace(has_own_labels=True, known_columns=columns))
-    if isinstance(arrays.features, Mapping):
-        return Rows(FeatureBank(arrays.features).features)
-    rows = as_tensor(arrays.features, f"the features of {given}")
-    if rows.ndim not in (2, 3) or rows.numel() == 0:
-        raise ValueError(f"{given} must hold features [n, D], not {list(rows.shape)}")
-    return Rows(rows.flatten(0, -2), arrays.ids, arrays.model, arrays.columns)
+    return Rows(as_tensor(given, "features"))
 
 
 def load_rows(path: Path, known_columns: Sequence[str] | None, **layout: Any) -> Tensor:
@@ -112,33 +110,42 @@ def check_same_model(name: str, model: str | None, expected: str | None) -> None
         raise ValueError(f"{name} came from the model {model!r}, but must come from {expected!r}")
 
 
-def as_bank(features: Any, labels: Any = None, groups: Any = None) -> FeatureBank:
-    """Return a bank from any form of features that the public calls take."""
-    if isinstance(features, str | os.PathLike):
-        return load(features, labels, groups=groups)
+def as_bank(
+    features: Any, labels: Any = None, groups: Any = None, columns: Iterable[str] | None = None
+) -> FeatureBank:
+    """Return a bank from any form of features, with its columns matched to `columns` by name."""
+    wanted = None if columns is None else list(columns)
     if not isinstance(features, FeatureBank):
-        return FeatureBank(features, labels, groups=groups)
-    if labels is not None:
+        arrays = read_bank(features, labels, groups, Choices(known_columns=wanted))
+        return FeatureBank.from_arrays(arrays).with_columns(wanted)
+    if labels is None:
+        bank = features
+    elif features.has_labels:
         raise ValueError("labels cannot be given with a FeatureBank, which has its own")
-    return features if groups is None else features.with_groups(groups)
+    else:
+        bank = features.with_labels(labels)
+    return (bank if groups is None else bank.with_groups(groups)).with_columns(wanted)
 
 
 def as_second_bank(name: str, given: Any, first: FeatureBank, groups: Any = None) -> FeatureBank:
     """Return the argument `name`: features in any form, or a tuple with their labels and groups."""
-    is_tuple = isinstance(given, tuple | list) and len(given) in (2, 3) and _holds_labels(given[1])
-    bank = as_bank(*given) if is_tuple else as_bank(given, None, groups)
+    is_tuple = (
+        isinstance(given, tuple | list) and len(given) in (2, 3) and _holds_labels(*given[:2])
+    )
+    features, labels, groups = (*given, None)[:3] if is_tuple else (given, None, groups)
+    bank = as_bank(features, labels, groups, first.columns)
     check_same_model(name, bank.model, first.model)
     if bank.dim != first.dim:
         raise ValueError(f"{name} has width {bank.dim}, but the features have width {first.dim}")
-    return bank.with_columns(first.columns)
+    return bank
 
 
-def _holds_labels(value: Any) -> bool:
-    return value is None or isinstance(value, os.PathLike) or np.ndim(next(iter(value), [])) == 0
-
-
-def names_column(groups: Any) -> bool:
-    return isinstance(groups, str) and not os.path.isfile(groups)
+def _holds_labels(first: Any, second: Any) -> bool:
+    """Return whether `second` labels `first`, and is not the rows of a second class."""
+    if second is None or is_path(second) or is_table(second):
+        return True
+    item = np.shape(next(iter(second), []))
+    return item == () or (item == (1,) and shape_of(first)[1:] != (1,))
 
 
 class Banks(NamedTuple):
@@ -153,7 +160,7 @@ class Banks(NamedTuple):
         bank = bank if device is None else bank.to(device)
         if query_pool is None:
             return cls(bank, None)
-        in_file = isinstance(query_pool, str | os.PathLike) and names_column(groups)
+        in_file = (is_path(query_pool) or is_table(query_pool)) and names_column(groups)
         pool = as_second_bank("query_pool", query_pool, bank, groups if in_file else None)
         dtype = torch.promote_types(bank.table.rows.dtype, pool.table.rows.dtype)
         return cls(bank.widened(dtype), pool.to(bank.device).widened(dtype))

@@ -157,7 +157,11 @@ def _encode(labels: Any, name: str) -> tuple[np.ndarray, np.ndarray | None]:
     """Return an integer for each label and, unless they are the labels, what they stand for."""
     if isinstance(labels, str | bytes):
         raise TypeError(f"{name} must hold one label a row, not be a {type(labels).__name__}")
+    if isinstance(labels, Sequence) and len(labels) and np.shape(labels[0]) == (1,):
+        labels = [x[0] if not isinstance(x, tuple) and np.shape(x) == (1,) else x for x in labels]
     array = label_array(labels) if isinstance(labels, Sequence) else as_numpy(labels)
+    if array.shape[1:] == (1,):
+        array = array[:, 0]
     if array.ndim != 1 or len(array) == 0:
         raise ValueError(f"{name} must have shape [n], one label a row, not {list(array.shape)}")
     if array.dtype.kind in "iu":

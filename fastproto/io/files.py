@@ -1,95 +1,105 @@
-"""From a path to a bank's arrays, by the file's suffix."""
+"""From a file or a table, with any second file of labels or groups, to a bank's arrays."""
 
+import contextlib
 import os
-import pathlib
-from collections.abc import Callable
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from fastproto.io.layouts import BankArrays, Choices, Path, from_object
-from fastproto.io.limits import optional, reading, require_room
-from fastproto.io.npz import map_npy, read_npz
-from fastproto.io.pickles import read_torch, unpickle
-
-_TEXT_TABLES = (".csv", ".tsv", ".txt")
-_PARQUET = (".parquet", ".parquet.gzip", ".pq")
+from fastproto.io.formats import DELIMITED, has_suffix, read_contents
+from fastproto.io.frames import as_arrow, is_table, plain_matrix
+from fastproto.io.layouts import BankArrays, Choices
+from fastproto.io.limits import reading, require_room
+from fastproto.io.named_arrays import from_object, shape_of
 
 
-def _read_pickle(path: Path) -> Any:
-    require_room(os.path.getsize(path))
-    with open(path, "rb") as file:
-        return unpickle(file)
+def is_path(given: Any) -> bool:
+    return isinstance(given, str | os.PathLike)
 
 
-def _read_safetensors(path: Path) -> Any:
-    require_room(os.path.getsize(path))
-    return optional("safetensors.torch", "reading .safetensors files").load_file(path)
+def names_column(groups: Any) -> bool:
+    return isinstance(groups, str) and not os.path.isfile(groups)
 
 
-def _read_hdf5(path: Path) -> Any:
-    h5py = optional("h5py", "reading HDF5 files")
-    with h5py.File(path) as file:
-        found = {name: item for name, item in file.items() if isinstance(item, h5py.Dataset)}
-        require_room(sum(item.nbytes for item in found.values()))
-        return {
-            name: (item.asstr("utf-8") if h5py.check_string_dtype(item.dtype) else item)[()]
-            for name, item in found.items()
-        }
+def read_bank(source: Any, labels: Any, groups: Any, choices: Choices) -> BankArrays:
+    """Read `source`. Labels and groups are arrays, second files, or the names of its columns."""
+    if is_table(source) and names_column(labels):
+        labels, choices = None, replace(choices, label_column=labels)
+    if (is_path(source) or is_table(source)) and names_column(groups):
+        groups, choices = None, replace(choices, group_column=groups)
+    choices = replace(choices, needs_labels=choices.needs_labels and labels is None)
+    if is_path(source):
+        with _naming(source, choices):
+            stored = read_contents(source, choices)
+            arrays = None if is_table(stored) else _from_arrays(stored, choices)
+    else:
+        stored = source
+        arrays = plain_matrix(source, choices) if is_table(source) else BankArrays(source)
+    if arrays is None:
+        from fastproto.io.tables import TableReader
+
+        with _naming(source, choices):
+            reader = TableReader(as_arrow(stored), choices)
+        rows, keys = len(reader), reader.keys
+        labels = per_row(labels, rows, keys, choices)
+        with _naming(source, choices):
+            arrays = reader.arrays(labels, in_memory=not is_path(source))
+    else:
+        rows, keys = sum(shape_of(arrays.features)[:1]), arrays.keys
+        labels = per_row(labels, rows, keys, choices)
+    groups = per_row(groups, rows, keys, replace(choices, label_column=None))
+    return arrays._replace(
+        labels=arrays.labels if labels is None else labels,
+        groups=arrays.groups if groups is None else groups,
+    )
 
 
-_READERS: dict[tuple[str, ...], Callable[[Path], Any]] = {
-    (".npz",): read_npz,
-    (".npy",): map_npy,
-    (".pt", ".pth", ".pt1", ".pt5"): read_torch,
-    (".safetensors",): _read_safetensors,
-    (".h5", ".hdf5", ".hdf"): _read_hdf5,
-    (".pkl", ".pickle", ".plk"): _read_pickle,
-}
+def _naming(source: Any, choices: Choices) -> contextlib.AbstractContextManager[None]:
+    return reading(source, choices.encoding) if is_path(source) else _naming_table()
 
 
-def _has_suffix(path: Path, suffixes: tuple[str, ...]) -> bool:
-    return os.fspath(path).lower().endswith(suffixes)
+@contextlib.contextmanager
+def _naming_table() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        # Only `load` has the options that the messages name.
+        cause = re.sub(r"(\w+=) \(--[\w-]+\)", r"fastproto.load(table, \1...)", str(error))
+        raise ValueError(f"the table cannot be read: {cause}") from None
 
 
-def _read_object(path: Path) -> Any:
-    for suffixes, read in _READERS.items():
-        if _has_suffix(path, suffixes):
-            return read(path)
-    known = [suffixes[0] for suffixes in (*_READERS, _PARQUET)]
-    raise ValueError(f"its suffix is not one of {', '.join([*known, *_TEXT_TABLES])}")
+def _from_arrays(stored: Any, choices: Choices) -> BankArrays:
+    arrays = from_object(stored, choices)
+    if hasattr(arrays.features, "stride") and 0 in arrays.features.stride():
+        require_room(arrays.features.nbytes)  # a few bytes can declare any size by repeating
+    if choices.group_column and arrays.groups is None:
+        raise ValueError(f"it has no array called {choices.group_column!r} to take groups from")
+    return arrays
 
 
-def read_bank(path: Path, choices: Choices) -> BankArrays:
-    with reading(path):
-        if _has_suffix(path, _TEXT_TABLES):
-            from fastproto.io.delimited import read_delimited
+def per_row(given: Any, rows: int, keys: Mapping[str, Any], choices: Choices) -> Any:
+    """Return labels or groups [rows] from a second file or table; an array is returned as it is."""
+    if not (is_path(given) or (is_table(given) and shape_of(given)[1:] > (1,))):
+        return given
+    with _naming(given, choices):
+        if is_path(given) and not has_suffix(given, DELIMITED):
+            given = read_contents(given, choices)
+        if not (is_path(given) or is_table(given) or isinstance(given, Mapping)):
+            return given
+        import pyarrow as pa
 
-            return read_delimited(path, choices)
-        if _has_suffix(path, _PARQUET):
-            from fastproto.io.tables import read_parquet
+        from fastproto.io.joins import join_labels, read_label_text
 
-            return read_parquet(path, choices)
-        arrays = from_object(_read_object(path), choices)
-        if not isinstance(arrays.features, np.memmap) and 0 in _strides(arrays.features):
-            require_room(arrays.features.nbytes)  # a few bytes can declare any size by repeating
-        if choices.group_column and arrays.groups is None:
-            raise ValueError(f"it has no array called {choices.group_column!r} to take groups from")
-        return arrays
-
-
-def _strides(features: Any) -> tuple[int, ...]:
-    return features.stride() if hasattr(features, "stride") else ()
-
-
-def read_labels(path: Path, rows: int, choices: Choices) -> Any:
-    """Return the labels for `rows` rows: an array, a table's column, or a label on each line."""
-    with reading(path):
-        if _has_suffix(path, (".txt",)):
-            lines = pathlib.Path(path).read_text("utf-8-sig").split("\n")
-            return [label for line in lines if (label := line.strip())]
-        if _has_suffix(path, _TEXT_TABLES):
-            from fastproto.io.delimited import read_label_column
-
-            return read_label_column(path, rows, choices)
-        return _read_object(path)
+        if isinstance(given, Mapping):
+            given = pa.table(
+                {
+                    str(name): np.ravel(values)
+                    for name, values in given.items()
+                    if shape_of(values)[1:] in ((), (1,)) and shape_of(values)
+                }
+            )
+        table = read_label_text(given, rows, choices) if is_path(given) else as_arrow(given)
+        return join_labels(table, rows, keys, choices)

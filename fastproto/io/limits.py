@@ -22,7 +22,7 @@ def optional(module: str, purpose: str) -> Any:
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: Path, encoding: str | None = None) -> Iterator[None]:
     """Name the file in any error. On a damaged file, readers raise errors of every kind."""
     with open(path, "rb"):  # a missing or forbidden file stays the OSError that it is
         pass
@@ -30,8 +30,13 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except ImportError:
         raise
+    except UnicodeError as error:
+        raise ValueError(
+            f"{path} cannot be read: it is not {encoding or 'UTF-8'} text ({error}); name its "
+            "encoding with encoding= (--encoding), such as cp1252 or utf-16"
+        ) from None
     except Exception as error:
-        is_explained = type(error) is ValueError
+        is_explained = type(error) in (ValueError, LookupError)  # such as an unknown encoding
         cause = (
             error if is_explained else f"it is damaged, cut short or of another format ({error})"
         )
