@@ -175,7 +175,7 @@ def test_a_comma_that_may_mark_thousands(tmp_path):
         ("label,a,b\nx,(0.5),1.5\ny,(0.2),2.5\n", r"column 'a'.*'\(0.5\)'"),
         ("", "it is empty"),
         ("label,start,v\na,0,1.5,2,3\nb,1,2.5,3,4\n", "header has 3 columns, but its rows have 5"),
-        ("label,embedding\na,[1.5, 2]\nb,[2.5, 3]\n", "need quotes"),
+        ("a,[1.5,2,3]\na,[2.5,3,4]\n", "need quotes"),
         ("label,text\na,b\n", "no columns of numbers"),
         (with_columns(text="x").replace(",x\n", ',"x\n', 2), "line 2 opens a quote"),
         (CLEAN.replace("NA", "é").encode("cp1252"), "not UTF-8.*--encoding"),

@@ -79,7 +79,7 @@ def check_outputs(
         if path.exists() and any(map(path.samefile, existing)):
             raise ValueError(f"{path} is an input, and would be overwritten")
         if path.exists() and not overwrite and _holds_arrays(path):
-            raise FileExistsError(f"{path} holds a model or data, which would be lost")
+            raise FileExistsError(f"{path} exists, and holds a model or data, which would be lost")
         if sum(path.resolve() == other.resolve() for other in paths) > 1:
             raise ValueError(f"{path} is named for two outputs")
 

@@ -73,7 +73,7 @@ class FeatureBank:
         class_embeddings: ClassEmbeddings | None = None,
     ) -> None:
         arrays = read_bank(features, labels, groups, Choices())
-        given = {"ids": ids, "model": model, "class_embeddings": class_embeddings}
+        given: dict[str, Any] = {"ids": ids, "model": model, "class_embeddings": class_embeddings}
         self._fill(arrays._replace(**{name: x for name, x in given.items() if x is not None}))
         if split is not None:
             self._parts: np.ndarray | None = parts_of(self.index, split)

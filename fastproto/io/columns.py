@@ -28,6 +28,16 @@ def _is_list(kind: pa.DataType) -> bool:
     return hasattr(kind, "value_field")
 
 
+def to_numpy(values: pa.ChunkedArray) -> np.ndarray:
+    """Return the values. Arrow's own method imports pandas, which takes longer than most files."""
+    if values.null_count or not (
+        pa.types.is_floating(values.type) or pa.types.is_integer(values.type)
+    ):
+        is_text = values.type in (pa.string(), pa.large_string())
+        return np.array(values.to_pylist(), object) if is_text else values.to_numpy()
+    return np.from_dlpack(values.chunk(0) if values.num_chunks == 1 else values.combine_chunks())
+
+
 class Column:
     """One column of a table. Text is kept as written, and read as numbers on demand."""
 
@@ -64,12 +74,12 @@ class Column:
     def numbers(self) -> np.ndarray:
         """The cells [n] in float64, with NaN for those that are missing or no numbers."""
         if not self.is_text:
-            return self.values.cast(pa.float64(), safe=False).to_numpy()
+            return to_numpy(self.values.cast(pa.float64(), safe=False))
         text = pc.replace_substring(pc.utf8_trim_whitespace(self.values), "−", "-")
         if self.decimal == ",":  # a point then marks thousands, and is refused
             text = pc.replace_substring(pc.replace_substring(text, ".", " "), ",", ".")
         try:
-            return text.cast(pa.float64()).to_numpy()
+            return to_numpy(text.cast(pa.float64()))
         except pa.ArrowInvalid:
             flags = pc.index_in(pc.utf8_lower(text), pa.array(list(_FLAGS), text.type))
             readable = pc.if_else(pc.match_substring_regex(text, _PLAIN_NUMBER), text, None)
@@ -92,12 +102,11 @@ class Column:
     @cached_property
     def first_vector(self) -> np.ndarray:
         """The numbers in the first cell that has any, however it is nested."""
-        row = pc.index(self.values.is_valid(), True).as_py()
-        values = self.values.slice(row, 1)
+        values = self.values.drop_null()[:1]
         values = self._parsed(values) if self.is_text else values
         while _is_list(values.type):
             values = pc.list_flatten(values)
-        return values.cast(pa.float64(), safe=False).to_numpy()
+        return to_numpy(values.cast(pa.float64(), safe=False))
 
     def vectors(self) -> np.ndarray:
         """Return the cells as a matrix [n, D]."""
@@ -106,7 +115,7 @@ class Column:
             if values.null_count:
                 row = pc.index(values.is_null(), True).as_py()
                 raise ValueError(f"{self.name!r} is empty in data row {row + 1}")
-            lengths = pc.list_value_length(values).to_numpy()
+            lengths = to_numpy(pc.list_value_length(values))
             if _is_list(values.type.value_type) and (lengths != 1).any():
                 raise ValueError(self._nested())
             if row := (lengths != lengths[0]).argmax():
@@ -116,12 +125,14 @@ class Column:
                 )
             values = pc.list_flatten(values)
         values = values if pa.types.is_floating(values.type) else values.cast(pa.float64())
-        return values.to_numpy().reshape(len(self.values), -1)
+        return to_numpy(values).reshape(len(self.values), -1)
 
     def _parsed(self, cells: pa.ChunkedArray) -> pa.ChunkedArray:
-        first = cells[pc.index(cells.is_valid(), True).as_py()].as_py()
+        first = next(cell.as_py() for cell in cells if cell.is_valid)
         if first.count("[") != first.count("]"):
-            raise ValueError(f"the lists in {self.name!r} are cut short, or need quotes around them")
+            raise ValueError(
+                f"the lists in {self.name!r} are cut short, or need quotes around them"
+            )
         if re.search(r"\d,\d", first) and re.search(r"\d[;|\s]+-?\d", first):  # "0,5; 1,5"
             cells = pc.replace_substring(cells, ",", ".")
         text = pc.ascii_trim(cells, "[](){} \t\r\n")
@@ -143,7 +154,7 @@ class Column:
 
     def cells(self) -> np.ndarray:
         """Return the cells [n] as they are, less the spaces around text."""
-        return (pc.utf8_trim_whitespace(self.values) if self.is_text else self.values).to_numpy()
+        return to_numpy(pc.utf8_trim_whitespace(self.values) if self.is_text else self.values)
 
     def labels(self) -> tuple[np.ndarray, np.ndarray]:
         """Return a code [n] for each row, and the labels [C] that the codes stand for."""
@@ -153,7 +164,7 @@ class Column:
         if pa.types.is_nested(values.type):
             raise ValueError(f"{self.name!r} must hold one label a row, not {values.type}")
         encoded = values.combine_chunks().dictionary_encode(null_encoding="encode")
-        labels, codes = encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
+        labels, codes = encoded.dictionary.to_pylist(), np.from_dlpack(encoded.indices)
         if missing := [
             c for c, label in enumerate(labels) if label in (None, "") or label != label
         ]:
@@ -191,9 +202,11 @@ def as_matrix(columns: Sequence[Column]) -> np.ndarray:
         return np.hstack([as_matrix([column]) for column in columns])
     is_narrow = all(column.values.type in (pa.float16(), pa.float32()) for column in columns)
     kind = pa.float32() if is_narrow else pa.float64()
-    table = pa.table([_checked(column, kind) for column in columns], [x.name for x in columns])
+    table = pa.Table.from_arrays(
+        [_checked(column, kind) for column in columns], [x.name for x in columns]
+    )
     require_room(len(table) * len(columns) * kind.byte_width)
-    matrix, filled = np.empty((len(table), len(columns)), kind.to_pandas_dtype()), 0
+    matrix, filled = np.empty((len(table), len(columns)), "f4" if is_narrow else "f8"), 0
     for batch in table.to_batches(max(256, 2**18 // len(columns))):  # transposed in the cache
         matrix[filled : filled + len(batch)] = batch.to_tensor().to_numpy()
         filled += len(batch)
@@ -209,4 +222,5 @@ def _checked(column: Column, kind: pa.DataType) -> pa.ChunkedArray | pa.Array:
             f"column {column.name!r} has no number in {len(rows):,} rows: data row {rows[0] + 1} "
             + ("is empty or NaN" if cell is None else f"has {cell!r:.60}")
         )
-    return pa.array(column.numbers, kind)
+    buffers = [None, pa.py_buffer(column.numbers)]
+    return pa.Array.from_buffers(pa.float64(), len(column.numbers), buffers)

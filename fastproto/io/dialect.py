@@ -39,7 +39,11 @@ def find_separator(data: memoryview) -> str:
     """Return the separator that gives the most rows one width. Spaces can only part numbers."""
     lines = [cells[0] for cells, _ in first_records(data, NO_SEPARATOR, False)]
     is_list = re.fullmatch(r"\[[^\]]*\]+", lines[-1])
-    if is_list or (meaning(lines[0]) == "features" and all(map(VECTOR.match, lines[1:]))):
+    if is_list or (
+        lines[0].isidentifier()
+        and meaning(lines[0]) == "features"
+        and all(map(VECTOR.match, lines[1:]))
+    ):
         return NO_SEPARATOR
     shapes = {mark: usual_width(first_records(data, mark, mark != "\t")) for mark in "\t;|,"}
     if rows := {mark: count for mark, (width, count) in shapes.items() if width > 1}:

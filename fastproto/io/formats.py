@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fastproto.io.frames import as_arrow, plain_table
+from fastproto.io.frames import as_arrow
 from fastproto.io.layouts import Choices, Path
 from fastproto.io.limits import optional, reading, require_room
 from fastproto.io.npz import map_npy, read_npz
@@ -62,7 +62,7 @@ def _read_parquet(path: Path, _: Choices) -> "pa.Table":
     with parquet.ParquetFile(path) as file:
         groups = (file.metadata.row_group(i) for i in range(file.num_row_groups))
         require_room(sum(4 * g.column(c).num_values for g in groups for c in range(g.num_columns)))
-        return plain_table(file.read())
+        return file.read()
 
 
 def _read_arrow(path: Path, _: Choices) -> "pa.Table":
@@ -72,7 +72,7 @@ def _read_arrow(path: Path, _: Choices) -> "pa.Table":
     with pa.OSFile(os.fspath(path)) as file:
         is_stream = file.read_at(6, 0) != b"ARROW1"  # as Hugging Face saves its datasets
         file.seek(0)
-        return plain_table((pa.ipc.open_stream if is_stream else pa.ipc.open_file)(file).read_all())
+        return (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(file).read_all()
 
 
 def _read_json(path: Path, choices: Choices) -> "pa.Table":

@@ -48,6 +48,8 @@ def as_arrow(given: Any) -> "pa.Table | None":
         return None
     import pyarrow as pa
 
+    if isinstance(given, pa.Table):
+        return plain_table(given)
     if isinstance(given, Mapping):
         raise TypeError(f"the dataset has the splits {list(given)}; pass one of them")
     if isinstance(given, list):

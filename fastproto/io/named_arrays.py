@@ -81,7 +81,7 @@ def _from_named(arrays: Mapping[str, Any], shapes: dict[str, Any], choices: Choi
         raise ValueError(
             f"{label!r} must hold one label a row, not have shape {list(shapes[label])}"
         )
-    if label and len(shape) == 3 and 1 not in shape[1:]:
+    if labels is not None and len(shape) == 3 and 1 not in shape[1:]:
         labels = np.ravel(labels)
         if len(labels) == shape[0] * shape[1]:
             features = np.reshape(features, (-1, shape[2]))

@@ -2,6 +2,7 @@
 
 import functools
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -61,7 +62,7 @@ class TableReader:
             # Only a row that carries its own label can move up without taking another's place.
             raise ValueError(f"data row {self.filled.argmin() + 1} is empty; fill it or remove it")
         keys = [column for column in keys if ids or column not in (self.label, *self.features)]
-        self.keys = {column.name: column.cells() for column in keys}
+        self.keys: Mapping[str, Any] = {column.name: column.cells() for column in keys}
         self.ids = ids or _own_ids(keys)
         self.free = [column for column in free.values() if column is not self.label]
 
@@ -145,7 +146,7 @@ def read_annotations(
     label = _take(free, label_column) or roles.find_labels([*free.values()])
     keys = roles.find_keys([column for column in free.values() if column is not label])
     ids = ids or _own_ids(keys)
-    return label and decoded(label).tolist(), ids and ids.cells().tolist()
+    return decoded(label).tolist() if label else None, ids.cells().tolist() if ids else None
 
 
 def decoded(column: Column) -> np.ndarray:
