@@ -42,6 +42,7 @@ def resources(binary):
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
         "shared": binary.metadata.shared,
+        "tensor_memory": binary.metadata.tmem_size or 0,  # columns, on sm_100
         "asserts": "__assertfail" in binary.asm["ptx"],
         "tensor_cores": "mma" in binary.asm["ptx"],
     }

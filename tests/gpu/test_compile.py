@@ -24,6 +24,7 @@ def test_kernels_compile_within_the_hardware_limits(arguments):
     for kernel in kernels:
         name = kernel["kernel"]
         assert kernel["shared"] <= SHARED_MEMORY[architecture] * 1024, kernel
+        assert kernel["tensor_memory"] <= 512, kernel
         assert kernel["stack"] <= (64 if architecture == 90 else 640), kernel  # spilled bytes
         assert kernel["options"]["enable_fp_fusion"], kernel
         assert kernel["asserts"] == (name in ("_average_classes", "_score_queries")), kernel

@@ -38,12 +38,12 @@ _ASSERTING = {**OPTIONS, "debug": True, "sanitize_overflow": False}
 def forward(batch: Batch, saved: Tensor, output: Tensor, accuracy: Tensor | None) -> None:
     episodes, supports, queries, dim = batch.sizes
     at, ways, query = batch.layout, batch.ways, batch.query
-    tile_ways = tile_size(ways, 16, 32)
-    _average_classes[episodes * ceil_div(ways, tile_ways), ceil_div(dim, 64)](
+    tile_ways, depth = tile_size(ways, 16, 32), 256 // saved.itemsize
+    _average_classes[episodes * ceil_div(ways, tile_ways), ceil_div(dim, depth)](
         batch.support, *row_steps(batch.support), batch.support_labels, saved,
         output if query is None else None, dim, ways, supports, at.width, at.means, at.classes,
         at.totals, CENTRED=query is not None and batch.metric != COSINE.value, WAYS=tile_ways,
-        SLOTS=32, DEPTH=64, num_stages=2, **_ASSERTING,
+        SLOTS=32, DEPTH=depth, num_stages=2, **_ASSERTING,
     )  # fmt: skip
     if query is None:
         return
