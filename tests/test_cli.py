@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shlex
 import subprocess
 import sys
 
@@ -75,6 +76,68 @@ def test_commands_print_plot_and_write_csv(tmp_path, command, expected):
     assert set(pd.read_csv("out.csv").shots) == {1, 3}
 
 
+def test_bare_commands_lead_with_all_classes_and_end_with_what_to_deploy():
+    bank, line = make_bank(12, 20, 6), "--episodes 60 --device cpu"
+    fp.FeatureBank(bank).save("my bank.npz")
+    np.save("many.npy", bank)
+    options = {"ways": "all", "episodes": 10, "interval": "fresh"}
+    whole, usual = fp.evaluate(bank, **options), fp.evaluate(bank, episodes=60, interval="fresh")
+    printed = json.loads(run(f"evaluate many.npy {line} --json").stdout)
+    assert usual.to_dict().items() <= printed.items()
+    assert printed["all_classes"] == whole.to_dict()
+    text = run(f"evaluate many.npy {line} --csv out.csv").stdout
+    (row,) = [each.split() for each in text.splitlines() if each.startswith("10 ")]
+    assert [row[1], row[-3]] == [f"{100 * each.accuracy[-1]:.2f}" for each in (whole, usual)]
+    figures = pd.read_csv("out.csv")[["accuracy", "all_classes_accuracy"]]
+    assert_allclose(figures.T, [usual.accuracy, whole.accuracy])
+    assert "all_classes" not in run(f"evaluate many.npy {line} --ways 5 --json").stdout
+
+    done = CliRunner().invoke(app, ["compare", "my bank.npz", *line.split()])
+    assert done.stdout.index("12 of 12 classes") < done.stdout.index("5 of 12 classes")
+    _, *command = shlex.split(done.stdout.splitlines()[-1])
+    table = fp.compare(bank, shots=[1, 2, 5, 10], **options)
+    assert command[:4] == ["fit", "my bank.npz", "--method", table[table.best[10]].method]
+    assert CliRunner().invoke(app, command).exit_code == 0
+
+
+def test_several_files_are_several_models():
+    fp.FeatureBank(BANK[..., :2].flatten(0, 1), np.repeat(NAMES, 20)).save("narrow.npz")
+    options = "--methods none,l2 --episodes 30 --device cpu --json"
+    printed = json.loads(run(f"compare narrow.npz bank.csv {options}").stdout)
+    models = {"narrow": BANK[..., :2], "bank": BANK}
+    table = fp.compare_models(models, methods=["none", "l2"], episodes=30)
+    assert table.to_dict().items() <= printed.items()
+    assert printed["deploy"].startswith("fastproto fit bank.csv ")
+
+
+def test_the_protocols_options_and_class_embeddings_reach_the_commands():
+    bank = fp.FeatureBank(BANK, class_embeddings=dict(enumerate(BANK.mean(1))))
+    bank.save("named.npz")
+    for line, options in {
+        "--ways 2-3 --dirichlet 1.5 --queries 2": {
+            "ways": range(2, 4),
+            "dirichlet": 1.5,
+            "queries": 2,
+        },
+        "--shots 0,2 --class-embeddings": {"shots": [0, 2], "class_embeddings": True},
+        "--shots 1,all --queries 5": {"shots": [1, "all"], "queries": 5},
+    }.items():
+        done = run(f"evaluate named.npz {line} --episodes 9 --device cpu --json --plot out.png")
+        result = fp.evaluate(bank, episodes=9, interval="fresh", **options)
+        assert result.to_dict().items() <= json.loads(done.stdout).items()
+
+
+def test_a_failed_plot_leaves_the_old_picture(tmp_path, monkeypatch):
+    def fail(self, file, **options):
+        file.write(b"half a picture")
+        raise OSError("the disk is full")
+
+    (tmp_path / "out.png").write_bytes(b"old")
+    monkeypatch.setattr(plt.Figure, "savefig", fail)
+    assert "disk is full" in run("evaluate bank.csv --episodes 2 --plot out.png").stderr
+    assert (tmp_path / "out.png").read_bytes() == b"old"
+
+
 def test_small_classes_can_be_left_out():
     assert "--min-rows 6" in run("evaluate small.csv --shots 5").stderr
     assert "small classes left out: 1" in run("evaluate small.csv --shots 5 --min-rows 6").stdout
@@ -91,7 +154,7 @@ def test_small_classes_can_be_left_out():
         ("compare bank.csv --methods none,magic", "'magic'"),
         ("diagnose bank.csv --device tpu", "device 'tpu'"),
         ("evaluate bank.csv --csv bank.csv", "would be overwritten"),
-        ("evaluate bank.csv --plot out.doc", "--plot takes"),
+        ("evaluate bank.csv --plot out.doc", "must end in .png"),
         ("evaluate bank.csv --plot nowhere/out.png", "no folder"),
     ],
 )

@@ -4,140 +4,150 @@ import json
 import platform
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import typer
 
 from fastproto.cli import options as o
-from fastproto.cli.common import check_outputs, describe, file_layout
+from fastproto.cli.common import check_outputs
+from fastproto.cli.devices import run_on_device
+from fastproto.cli.file_options import file_options
+from fastproto.cli.inputs import Inputs
 from fastproto.utils.progress import showing_progress
 
-_INPUTS = (
-    "file",
-    "labels",
-    "groups",
-    "base",
-    "base_labels",
-    "query_pool",
-    "query_labels",
-    "query_groups",
-)
+
+class Outputs(NamedTuple):
+    as_json: bool
+    csv: Path | None
+    plot: Path | None
+    plot_confusion: Path | None
 
 
+class Answer(NamedTuple):
+    usual: Any  # what the Python call returns for these options
+    all_classes: Any = None  # the same with all the classes at once, which then leads
+    remark: str | None = None
+
+
+@file_options()
 @o.with_shared_options
 def evaluate(
     file: o.File,
     transform: o.Transform = None,
     head: o.Head = "prototype",
+    class_embeddings: o.ClassEmbeddings = False,
     by_class: o.ByClass = False,
     plot_confusion: o.PlotConfusion = None,
     **options: Any,
 ) -> None:
     """Show how accuracy grows with the number of labelled rows a class."""
-    options |= {"by_class": by_class or plot_confusion is not None, "head": head}
-    _run("evaluate", file=file, transform=transform, plot_confusion=plot_confusion, **options)
+    options |= {"transform": transform, "head": head, "class_embeddings": class_embeddings}
+    options |= {"by_class": by_class or plot_confusion is not None}
+    _run("evaluate", [file], options | {"plot_confusion": plot_confusion})
 
 
+@file_options()
 @o.with_shared_options
-def compare(file: o.File, methods: o.Methods = None, **options: Any) -> None:
-    """Find which method suits the embeddings, on shared episodes."""
+def compare(
+    files: o.Files,
+    methods: o.Methods = None,
+    class_embeddings: o.ClassEmbeddings = False,
+    select_on: o.SelectOn = None,
+    **options: Any,
+) -> None:
+    """Find which method, or which of several models, suits the data, on shared episodes."""
     names = methods and re.split(r"\s*,\s*(?![^()]*\))", methods)
-    _run("compare", file=file, methods=names, **options)
+    options |= {"methods": names, "class_embeddings": class_embeddings, "select_on": select_on}
+    _run("compare" if len(files) == 1 else "compare_models", files, options)
 
 
+@file_options()
 @o.with_shared_options
 def diagnose(file: o.File, transform: o.Transform = None, **options: Any) -> None:
     """Set the papers' diagnostics and bounds beside the measured accuracy."""
-    _run("diagnose", file=file, transform=transform, **options)
+    _run("diagnose", [file], options | {"transform": transform})
 
 
-def _run(
-    call: str,
-    as_json: bool,
-    csv: Path | None,
-    plot: Path | None,
-    plot_confusion: Path | None = None,
-    **options: Any,
-) -> None:
-    files = {name: options.pop(name, None) for name in _INPUTS}
-    check_outputs(list(files.values()), csv, plot, plot_confusion)
-    for picture in filter(None, (plot, plot_confusion)):
-        _check_picture(picture)
-    layout = file_layout(*map(options.pop, ("label_column", "feature_columns", "decimal")))
-    min_rows = options.pop("min_rows")
-    options = o.parse_protocol(options)
+def _run(call: str, files: list[Path], options: dict[str, Any]) -> None:
+    inputs = Inputs(files, *(options.pop(name) for name in Inputs._fields[1:]))
+    outputs = Outputs(*(options.pop(name, None) for name in Outputs._fields))
+    check_outputs(inputs.paths(), *outputs[1:])
+    options = {k: value for k, value in o.parse_protocol(options).items() if value is not None}
     import fastproto
-    from fastproto.utils.distributed import choose_device, join_torchrun, on_first_rank
+    from fastproto.results.plots import picture_format
+    from fastproto.utils.distributed import join_torchrun, on_first_rank
 
-    options["device"] = choose_device(options["device"])
-    join_torchrun(options["device"])
-    with showing_progress(f"reading {files['file'].name}"), fastproto.spread():
-        banks, about = _load(files, layout, min_rows)
-        given = {name: value for name, value in options.items() if value is not None}
-        outcome = getattr(fastproto, call)(**banks, **given)
+    for picture in filter(None, (outputs.plot, outputs.plot_confusion)):
+        picture_format(picture)
 
-    def show() -> None:
-        _print(outcome, about, as_json)
-        if csv is not None:
-            outcome.to_csv(csv)
-        if plot is not None:
-            outcome.plot(plot)
-        if plot_confusion is not None:
-            outcome.by_class.plot(plot_confusion)
+    def job(device: Any) -> tuple[Answer, str]:
+        join_torchrun(device)
+        with showing_progress(f"reading {files[0].name}"), fastproto.spread():
+            banks, about = inputs.load()
+            return _answer(call, banks | options | {"device": device}), about
 
-    on_first_rank(show)
-
-
-def _load(
-    files: dict[str, Any], layout: dict[str, Any], min_rows: int | None
-) -> tuple[dict[str, Any], str]:
-    """Return the banks, as the call's arguments, and a line on each of those that are tested."""
-    from fastproto.data.inputs import load, names_column
-
-    whole = load(files["file"], files["labels"], groups=files["groups"], **layout)
-    banks = {"features": whole if min_rows is None else whole.drop_small_classes(min_rows)}
-    about = describe(files["file"], banks["features"])
-    if dropped := len(whole.classes) - len(banks["features"].classes):
-        about += f"; small classes left out: {dropped}"
-    if files["base"] is not None:
-        banks["base"] = load(files["base"], files["base_labels"], **layout)
-    if files["query_pool"] is not None:
-        groups = files["query_groups"] or (
-            files["groups"] if names_column(files["groups"]) else None
-        )
-        banks["query_pool"] = load(
-            files["query_pool"], files["query_labels"], groups=groups, **layout
-        )
-        about += f"\n{describe(files['query_pool'], banks['query_pool'])}"
-    elif files["query_labels"] or files["query_groups"]:
-        raise ValueError(
-            "--query-labels and --query-groups describe --query-pool, which is missing"
-        )
-    return banks, about
+    answer, about = run_on_device(options.get("device"), job)
+    deploy = None
+    if call.startswith("compare"):
+        table = answer.all_classes or answer.usual
+        deploy = inputs.fit_command(table, options["class_embeddings"])
+    on_first_rank(lambda: _show(answer, about, deploy, outputs))
 
 
-def _print(outcome: Any, about: str, as_json: bool) -> None:
-    if as_json:
-        typer.echo(
-            json.dumps(outcome.to_dict() | {"input": about, "versions": _versions()}, indent=2)
-        )
-        return
+def _answer(call: str, options: dict[str, Any]) -> Answer:
+    import fastproto
+    from fastproto.cli.all_classes import options_for_all_classes
+
+    usual = getattr(fastproto, call)(**options)
+    if call == "diagnose":
+        return Answer(usual)
+    features = options["features"]
+    bank = next(iter(features.values())) if isinstance(features, dict) else features
+    whole = options_for_all_classes(bank, options, usual.protocol, call == "evaluate")
+    try:
+        return Answer(usual, whole and getattr(fastproto, call)(**whole))
+    except ValueError as error:
+        return Answer(usual, None, f"All the classes could not be tested at once: {error}.")
+
+
+def _show(answer: Answer, about: str, deploy: str | None, outputs: Outputs) -> None:
+    from fastproto.cli.all_classes import joined_records
+    from fastproto.results.report import write_csv
+
+    usual, whole, remark = answer
+    if outputs.as_json:
+        fields = {"all_classes": whole and whole.to_dict(), "deploy": deploy, "remark": remark}
+        fields = {name: value for name, value in fields.items() if value}
+        fields |= {"input": about, "versions": _versions()}
+        typer.echo(json.dumps(usual.to_dict() | fields, indent=2))
+    else:
+        ending = deploy and f"To deploy the best at the most shots:\n{deploy}"
+        _print(about, *_tables(answer), remark, ending)
+    if outputs.csv is not None:
+        write_csv(outputs.csv, joined_records(whole, usual) if whole else usual._records())
+    if outputs.plot is not None:
+        (whole or usual).plot(outputs.plot)
+    if outputs.plot_confusion is not None:
+        (whole or usual).by_class.plot(outputs.plot_confusion)
+
+
+def _tables(answer: Answer) -> list[str]:
+    from fastproto.cli.all_classes import side_by_side
+    from fastproto.results.result import Result
+
+    usual, whole, _ = answer
+    if isinstance(whole, Result):
+        return [report.text() for report in side_by_side(whole, usual)]
+    return [str(table) for table in (whole, usual) if table is not None]
+
+
+def _print(*paragraphs: str | None) -> None:
     from rich.console import Console
     from rich.text import Text
 
-    table = Text(f"{about}\n\n{outcome}")
-    table.highlight_regex(r"\d[\d.]*( ± [\d.]+)?\*", "bold green")
-    Console(soft_wrap=True).print(table)
-
-
-def _check_picture(path: Path) -> None:
-    from fastproto.io.limits import optional
-
-    kinds = optional(
-        "matplotlib.backend_bases", "--plot"
-    ).FigureCanvasBase.get_supported_filetypes()
-    if path.suffix[1:].lower() not in kinds:
-        raise ValueError(f"--plot takes a file that ends in .png, .svg or .pdf, not {path}")
+    text = Text("\n\n".join(filter(None, paragraphs)))
+    text.highlight_regex(r"\d[\d.]*( ± [\d.]+)?\*", "bold green")
+    Console(soft_wrap=True).print(text)
 
 
 def _versions() -> dict[str, str]:

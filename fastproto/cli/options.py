@@ -8,19 +8,36 @@ from typing import Annotated, Any, get_args
 from typer import Argument, Option
 
 from fastproto.cli.common import option, parse_shots
+from fastproto.cli.file_options import FILE, FORMATS
 from fastproto.episodes.options import ProtocolOptions, keyword, options_of
 
-EPISODES, FILE, OUTPUT = "Episodes", "Reading the file", "Output"
-_SYNTAX = "none, l2, center, pca, est, lda, episode-est or episode-lda, joined by +"
+EPISODES, OUTPUT = "Episodes", "Output"
 
-File = Annotated[
-    Path,
-    Argument(help="Embeddings: .csv, .tsv, .parquet, .npz, .npy, .pt, .safetensors, .h5 or .pkl."),
+File = Annotated[Path, Argument(help=f"Embeddings: {FORMATS}.")]
+Files = Annotated[
+    list[Path], Argument(help=f"Embeddings of the same rows, a file for each model: {FORMATS}.")
 ]
-Transform = Annotated[str | None, option(f"{_SYNTAX}.")]
-Head = Annotated[str, Option(help="prototype, baseline, baseline++, ridge or logistic.")]
+Transform = Annotated[
+    str | None,
+    option(
+        "l2, center, whiten, pca, est, lda, episode-whiten, episode-est, episode-lda; join by +."
+    ),
+]
+Head = Annotated[
+    str,
+    Option(
+        help="prototype, auto, ridge, logistic, kernel, knn, matching, baseline or baseline++; or, "
+        "transductive: soft-kmeans, bd-cspn, laplacian-shot, tim, alpha-tim, pt-map or oslo."
+    ),
+]
 Methods = Annotated[
-    str | None, option("Such as none,est+l2,l2+logistic; by default, the transforms.")
+    str | None, option("Such as none,est+l2,l2+logistic; by default auto, logistic and transforms.")
+]
+ClassEmbeddings = Annotated[
+    bool, Option("--class-embeddings", help="Use the file's embeddings of the class names too.")
+]
+SelectOn = Annotated[
+    str | None, option("val chooses the best on the validation classes, and reports the test ones.")
 ]
 Base = Annotated[
     Path | None, option("Other classes to fit transforms on; by default, the file's train classes.")
@@ -72,7 +89,7 @@ _PROTOCOL = options_of(ProtocolOptions)
 _COUNTS = [
     name for name, (hint, *_) in _PROTOCOL.items() if int in get_args(hint) and hint != int | None
 ]
-_EXAMPLES = {"shots": "5, 1-10, 1,5,10 or all", "ways": "5, 5-20 or all"}
+_EXAMPLES = {"shots": "5, 1-10, 1,5,all or all", "ways": "5, 5-20 or all"}
 _SHARED: dict[str, tuple[Any, Any]] = {
     "base": (Base, None),
     "query_pool": (QueryPool, None),
@@ -82,9 +99,6 @@ _SHARED: dict[str, tuple[Any, Any]] = {
     "base_labels": (BaseLabels, None),
     "query_labels": (QueryLabels, None),
     "query_groups": (QueryGroups, None),
-    "label_column": (LabelColumn, None),
-    "feature_columns": (FeatureColumns, None),
-    "decimal": (Decimal, None),
     "interval": (Interval, "fresh"),
     "as_json": (AsJson, False),
     "csv": (Csv, None),
@@ -112,13 +126,15 @@ def parse_protocol(options: dict[str, Any]) -> dict[str, Any]:
     return options | {name: _counts(name, options[name]) for name in _COUNTS}
 
 
-def _counts(name: str, text: str | None) -> int | range | list[int] | str | None:
+def _counts(name: str, text: str | None) -> int | range | list[int | str] | str | None:
     if text in (None, "all"):
         return text
     try:
-        counts = parse_shots(text) or []
+        counts = parse_shots(text.removesuffix(",all")) or []
     except ValueError:
         examples = _EXAMPLES.get(name, "a count or all")
         raise ValueError(f"--{name} takes {examples}, not {text!r}") from None
+    if text.endswith(",all"):
+        return [*counts, "all"]
     span = range(counts[0], counts[-1] + 1)
-    return counts[0] if len(counts) == 1 else span if counts == list(span) else counts
+    return counts[0] if len(counts) == 1 else span if counts == list(span) else [*counts]

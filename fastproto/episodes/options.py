@@ -16,7 +16,7 @@ class ProtocolOptions(TypedDict, total=False):
     """How episodes are drawn. Each entry is a type, its help, and its default if not None."""
 
     shots: Annotated[
-        int | Iterable[int] | Literal["all"] | None,
+        int | Iterable[int | Literal["all"]] | Literal["all"] | None,
         "Labelled rows a class: one count or several, 1 to 10 by default. 'all' takes every row "
         "that is not a query, and 0 classifies by the class embeddings alone.",
     ]
@@ -25,7 +25,8 @@ class ProtocolOptions(TypedDict, total=False):
     ]
     ways: Annotated[
         int | range | Literal["all"] | None,
-        "Classes an episode: a count, 'all', or a range from which each episode draws its own.",
+        "Classes an episode: a count, 'all', or a range from which each episode draws its own. The "
+        "default is 5, or 2 to diagnose.",
     ]
     queries: Annotated[
         int | Literal["all"] | None, "Test rows a class: a count, 15 by default, or 'all'."
@@ -45,7 +46,8 @@ class ProtocolOptions(TypedDict, total=False):
         "'meta-dataset' draws each episode's ways, shots and queries as that benchmark does.",
     ]
     episodes: Annotated[
-        int | None, "How many to draw: 10,000 by default, or 100 if ways and queries are 'all'."
+        int | None,
+        "How many to draw: 10,000 by default, or 100 if ways and also queries or shots are 'all'.",
     ]
     seed: Annotated[int, "Gives the same episodes on every device.", 0]
     split: Annotated[

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 import torch
@@ -19,6 +19,9 @@ from fastproto.results.plots import View, plot_views
 from fastproto.results.report import Report, Tabular, percent, plain, records_of
 from fastproto.results.result import Curve, Result
 from fastproto.utils.progress import progress_if_slow
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _ASSUMPTIONS = [
     "gaussian: Cao's bound. It holds only for Gaussian classes that share one covariance.",
@@ -43,7 +46,7 @@ class Diagnosis(Tabular):
 
     def __init__(self, before: Moments, moments: Moments, result: Result) -> None:
         self.result, self.accuracy = result, result.accuracy
-        self.shots, self.ways = result.shots, result.ways
+        self.shots, self.ways = result.protocol.slots, result.protocol.source.ways
         self.variance_ratio = theory.variance_ratio(moments)
         self.eigenvalues = theory.spectrum(moments)
         self.intrinsic_dim = theory.intrinsic_dim(self.eigenvalues)
@@ -60,7 +63,7 @@ class Diagnosis(Tabular):
         if before is not moments:
             self._views[f"after {result.method}"] = _view(moments, self.eigenvalues)
 
-    def plot(self, path: Path | None = None) -> Any:
+    def plot(self, path: Path | None = None) -> Figure:
         """Draw the spectrum and some classes, before and after any transform; return the figure."""
         return plot_views(self._views, path)
 
@@ -162,7 +165,7 @@ def diagnose(
     with progress_if_slow():
         experiment = Experiment(features, labels, options)
         protocol = experiment.protocol
-        if not getattr(protocol, "is_regular", True) or protocol.min_shots is not None:
+        if not protocol.is_regular or protocol.min_shots is not None:
             raise ValueError(
                 "the bounds are for one number of ways and equal shots, so not for a range of "
                 "ways, min_shots, shots of 0 or 'all', dirichlet, outliers or protocol"

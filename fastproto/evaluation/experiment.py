@@ -13,7 +13,7 @@ from fastproto.data.bank import stack_class_embeddings, transformed
 from fastproto.data.inputs import Banks, Features, SecondFeatures
 from fastproto.data.labels import label_array, match_labels
 from fastproto.episodes.options import ProtocolOptions
-from fastproto.episodes.protocol import make_protocol
+from fastproto.episodes.request import make_protocol
 from fastproto.episodes.source import Episodes
 from fastproto.evaluation.bank_transforms import BankTransforms, Base
 from fastproto.evaluation.leaks import check_queries_are_new

@@ -1,11 +1,13 @@
 """Figures, drawn from plain arrays. Only this module loads matplotlib."""
 
+import os
 import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastproto.io.atomic import atomic_write
 from fastproto.io.layouts import Path
 from fastproto.io.limits import optional
 
@@ -35,9 +37,20 @@ def _legend(axes: Any, handles: Sequence[Any], names: Sequence[str]) -> None:
         text.set_parse_math(False)  # a label with $ signs stays text
 
 
+def picture_format(path: Path) -> str:
+    """Return the format that the path's suffix names; PNG if it has none."""
+    canvas = optional("matplotlib.backend_bases", "plotting").FigureCanvasBase
+    kind = os.path.splitext(path)[1][1:].lower() or "png"
+    if kind not in canvas.get_supported_filetypes():
+        raise ValueError(f"a plot's file must end in .png, .svg or .pdf, unlike {path}")
+    return kind
+
+
 def _finish(figure: Any, path: Path | None) -> Any:
     if path is not None:
-        figure.savefig(path, dpi=150)
+        kind = picture_format(path)
+        with atomic_write(path) as file:
+            figure.savefig(file, format=kind, dpi=150)
     return figure
 
 
@@ -48,8 +61,10 @@ def plot_curves(curves: Mapping[str, Any], quantity: str, path: Path | None, axe
     lines = []
     ranked = sorted(curves.items(), key=lambda item: -item[1].average)
     for place, (name, curve) in enumerate(ranked):
-        order = np.argsort(curve.shots)
-        shots, (middle, half) = np.array(curve.shots)[order], 100 * curve.columns[:, order]
+        order = np.argsort(curve.protocol.slots)
+        shots, (middle, half) = np.sort(curve.protocol.slots), 100 * curve.columns[:, order]
+        if "all" in curve.shots and len(shots) > 1:  # drawn to scale, it would squeeze the others
+            shots[-1] = shots[-2] + 1 + shots[-2] // 4
         (line,) = axes.plot(shots, middle, marker="osD^v<>"[place % 7], markersize=4, label=name)
         if len(shots) > 1:
             axes.fill_between(
@@ -58,14 +73,18 @@ def plot_curves(curves: Mapping[str, Any], quantity: str, path: Path | None, axe
         else:
             axes.errorbar(shots, middle, half, color=line.get_color(), capsize=4)
         lines.append(line)
-    if len(shots) <= 12:
+    if len(shots) <= 12 or "all" in curve.shots:
         axes.set_xticks(shots, np.array(curve.protocol.shot_names())[order])
     axes.set(xlabel="shots (labelled rows a class)", ylabel=quantity)
     title = f"{textwrap.fill(curve.protocol.describe(), 80)}\nbands: {curve.interval_name}"
     axes.set_title(title, fontsize="medium", loc="left")
     axes.grid(alpha=0.3)
-    if len(curves) > 1:
-        _legend(axes, lines, [name for name, _ in ranked])
+    marked = [getattr(curve, "transductive", False) for _, curve in ranked]
+    names = [
+        name + " (transductive)" * mark for (name, _), mark in zip(ranked, marked, strict=True)
+    ]
+    if len(curves) > 1 or any(marked):
+        _legend(axes, lines, names)
     return _finish(axes.figure, path)
 
 

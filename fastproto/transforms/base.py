@@ -51,7 +51,7 @@ class Transform(Named, torch.nn.Module):
         for name in ("fitted_rows", "fitted_cells"):
             self.register_buffer(name, torch.empty(0, dtype=torch.int64, device="cpu"))
         for name in self.learns:
-            self.register_buffer(name, torch.empty(0))
+            self.register_buffer(name, torch.empty(0, device="cpu"))
 
     @property
     def steps(self) -> list["Transform"]:

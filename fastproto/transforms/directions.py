@@ -4,8 +4,7 @@
 function returns eigenvalues [..., count] and unit directions [..., count, D].
 """
 
-from typing import Any
-
+import torch
 from torch import Tensor
 
 from fastproto.kernels.linalg import Algebra, Array
@@ -33,8 +32,8 @@ def lda_directions(
     """`width` is the features' own D, which `offsets` may have been reduced from."""
     with algebra.working(within.shape[-1]) as xp:
         matrix, means = algebra.array(within) * 1, algebra.array(offsets)
-        at = xp.arange(matrix.shape[-1])
-        matrix[..., at, at] += _ridge(xp, matrix, means, shrinkage, width)[..., None]
+        at = _diagonal(algebra, matrix)
+        matrix[..., at, at] += _ridge(algebra, matrix, means, shrinkage, width)[..., None]
         means = _narrow_factor(algebra, means)
         if shrinkage < 1e-4:
             _check_invertible(xp.linalg.eigvalsh(matrix), shrinkage)
@@ -51,15 +50,19 @@ def whitening_matrix(algebra: Algebra, offsets: Tensor, within: Tensor, shrinkag
     with algebra.working(len(within)) as xp:
         matrix = algebra.array(within)
         values, axes = xp.linalg.eigh(matrix)
-        ridge = _ridge(xp, matrix, algebra.array(offsets), shrinkage, len(within))
+        ridge = _ridge(algebra, matrix, algebra.array(offsets), shrinkage, len(within))
         values = values.clip(0, None) + ridge
         if shrinkage < 1e-4:
             _check_invertible(values, shrinkage)
         return algebra.tensor(axes * values**-0.5 @ axes.T)
 
 
-def _ridge(xp: Any, within: Array, offsets: Array, shrinkage: float, width: int) -> Array:
-    at = xp.arange(within.shape[-1])
+def _diagonal(algebra: Algebra, matrix: Array) -> Array:
+    return algebra.array(torch.arange(matrix.shape[-1], device=algebra.device))
+
+
+def _ridge(algebra: Algebra, within: Array, offsets: Array, shrinkage: float, width: int) -> Array:
+    xp, at = algebra.xp, _diagonal(algebra, within)
     spread, separation = within[..., at, at].sum(-1), (offsets * offsets).sum((-2, -1))
     # With no spread within classes every shrinkage gives the same directions.
     ridge = xp.where(spread > NEGLIGIBLE * separation, shrinkage * spread / width, separation)
