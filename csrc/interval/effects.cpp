@@ -22,12 +22,21 @@ Floats at_least(Floats values, float least) { return values > least ? values : F
 
 class Task {
  public:
-  Task(const Visits& visits, const EffectsJob& job) : visits_(visits), job_(job) {}
+  Task(const Visits& visits, const EffectsJob& job, int half, int32_t first_shot)
+      : job_(job),
+        half_(half),
+        first_shot_(first_shot),
+        shots_(visits.shots.size()),
+        visits_(visits.halves[half]),
+        cells_(visits_.table.cells),
+        hits_(job.hits + visits.first_hit(half) + first_shot),
+        queries_(cells_.size()),
+        supports_(cells_.size()),
+        pairs_(cells_.size()),
+        signs_(cells_.size()),
+        strata_(job.strata) {}
 
-  void run(int half, int32_t first_shot) {
-    half_ = half, first_shot_ = first_shot;
-    sums_.assign(cells().size(), Sums{});
-    strata_.assign(job_.strata, Stratum{});
+  void run() {
     sum_hits();
     expect_hits();
     sum_surprises();
@@ -35,36 +44,41 @@ class Task {
   }
 
  private:
-  struct Sums {
+  struct AsQuery {
     Floats expected;  // the weighted hits, and then their mean
-    Floats as_support, uses, in_pairs;
+    float weight, visits, stretch;
+  };
+  struct AsSupport {
+    Floats surprises, uses;
   };
   struct Stratum {
-    Floats hits, as_support, uses, in_pairs;
+    Floats hits, surprises, uses, pairs;
     float weight, episodes;
   };
 
-  const std::vector<Cell>& cells() const { return visits_.halves[half_].cells; }
-
   Floats hits_of(int64_t query) const {
     int32_t bytes;  // little-endian; those past the last shot fill lanes that are never written
-    std::memcpy(&bytes, job_.hits + query * visits_.shots.size() + first_shot_, kShots);
+    std::memcpy(&bytes, hits_ + query * shots_, kShots);
     return where((Ints{1, 1 << 8, 1 << 16, 1 << 24} & bytes) != 0, Floats{} + 1);
   }
 
-  Ints is_used(const Visits::Support& support) const {
-    return Ints{0, 1, 2, 3} + first_shot_ >= support.first_shot;
+  Ints is_used(const Parity::Support& support) const {
+    return Ints{1, 2, 3, 4} + first_shot_ > support.first_shot;
+  }
+
+  // Of each of an episode's queries. Where all episodes have as many, it is 1 and sums are exact.
+  float weight_of(const Parity::Episode& episode) const {
+    return float(visits_.episodes[0].queries) / episode.queries;
   }
 
   void sum_hits() {
-    episodes_ = 0;
-    for (const Visits::Episode& episode : visits_.episodes) {
-      if (episode.half != half_) continue;
-      ++episodes_;
+    for (const Parity::Episode& episode : visits_.episodes) {
+      const float weight = weight_of(episode);
       const int64_t last = visits_.ways[episode.last_way - 1].last_query;
       for (int64_t query = visits_.ways[episode.first_way].first_query; query < last; ++query) {
-        const int32_t cell = visits_.queries[query];
-        if (cell >= 0) sums_[cell].expected += hits_of(query) * episode.weight;
+        if (visits_.queries[query] < 0) continue;
+        AsQuery& sums = queries_[visits_.queries[query]];
+        sums.expected += hits_of(query) * weight, sums.weight += weight, sums.visits += 1;
       }
     }
   }
@@ -72,104 +86,110 @@ class Task {
   // A query's own difficulty says nothing of the supports, so the second pass takes it out. A
   // cell's mean includes each visit that it is set against, which the stretch undoes.
   void expect_hits() {
-    for (size_t i = 0; i < sums_.size(); ++i) {
-      Stratum& stratum = strata_[cells()[i].stratum];
-      stratum.hits += sums_[i].expected, stratum.weight += cells()[i].weight;
+    for (size_t i = 0; i < cells_.size(); ++i) {
+      Stratum& stratum = strata_[cells_[i].stratum];
+      stratum.hits += queries_[i].expected, stratum.weight += queries_[i].weight;
     }
-    stretches_.resize(sums_.size()), signs_.resize(sums_.size());
-    for (size_t i = 0; i < sums_.size(); ++i) {
-      const Cell& cell = cells()[i];
-      const Stratum& stratum = strata_[cell.stratum];
+    for (size_t i = 0; i < cells_.size(); ++i) {
+      AsQuery& sums = queries_[i];
+      const Stratum& stratum = strata_[cells_[i].stratum];
       const Floats usual = stratum.hits / std::max(stratum.weight, 1e-30f);
-      write(0, i, sums_[i].expected - cell.weight * usual);
-      sums_[i].expected = cell.asked > 1 ? sums_[i].expected / cell.weight : usual;
-      stretches_[i] = cell.asked > 1 ? cell.asked / (cell.asked - 1.0f) : 1;
-      signs_[i] = float(random_word(0, cell.unit) & 2) - 1;
+      write(0, i, sums.expected - sums.weight * usual);
+      sums.expected = sums.visits > 1 ? sums.expected / sums.weight : usual;
+      sums.stretch = sums.visits > 1 ? sums.visits / (sums.visits - 1) : 1;
+      signs_[i] = int(random_word(0, cells_[i].unit) & 2) - 1;
     }
   }
 
   // A support's effect is the surprise of its episodes. A query's pair effect is its effects with
   // the supports of its class, each with a random sign: its square estimates the sum of theirs.
   void sum_surprises() {
-    const Visits::Support* supports = visits_.supports.data();
-    for (const Visits::Episode& episode : visits_.episodes) {
-      if (episode.half != half_) continue;
+    const Parity::Support* supports = visits_.supports.data();
+    for (const Parity::Episode& episode : visits_.episodes) {
+      const float weight = weight_of(episode);
       Floats total = {};
       for (int64_t at = episode.first_way; at < episode.last_way; ++at) {
-        const Visits::Way& way = visits_.ways[at];
+        const Parity::Way& way = visits_.ways[at];
         ++strata_[way.number].episodes;
-        Floats balance = {};
+        Ints signs = {};
         for (int64_t i = way.first_support; i < way.last_support; ++i) {
-          balance += where(is_used(supports[i]), Floats{} + signs_[supports[i].cell]);
+          signs += is_used(supports[i]) & int32_t(signs_[supports[i].cell]);
         }
+        const Floats balance = __builtin_convertvector(signs, Floats) * weight;
+        Floats sum = {};
         for (int64_t query = way.first_query; query < way.last_query; ++query) {
           const int32_t cell = visits_.queries[query];
           if (cell < 0) continue;
           const Floats surprise =
-              (hits_of(query) - sums_[cell].expected) * (episode.weight * stretches_[cell]);
-          total += surprise, sums_[cell].in_pairs += surprise * balance;
+              (hits_of(query) - queries_[cell].expected) * queries_[cell].stretch;
+          sum += surprise, pairs_[cell] += surprise * balance;
         }
+        total += sum * weight;
       }
       const int64_t last = visits_.ways[episode.last_way - 1].last_support;
       for (int64_t i = visits_.ways[episode.first_way].first_support; i < last; ++i) {
-        Sums& sums = sums_[supports[i].cell];
-        sums.as_support += where(is_used(supports[i]), total);
-        sums.uses += where(is_used(supports[i]), Floats{} + 1);
+        AsSupport& sums = supports_[supports[i].cell];
+        const Ints used = is_used(supports[i]);
+        sums.surprises += where(used, total), sums.uses += where(used, Floats{} + 1);
       }
     }
   }
 
   void write_effects() {
-    for (size_t i = 0; i < sums_.size(); ++i) {
-      Stratum& stratum = strata_[cells()[i].stratum];
-      stratum.as_support += sums_[i].as_support, stratum.uses += sums_[i].uses;
-      stratum.in_pairs += sums_[i].in_pairs;
+    for (size_t i = 0; i < cells_.size(); ++i) {
+      Stratum& stratum = strata_[cells_[i].stratum];
+      stratum.surprises += supports_[i].surprises, stratum.uses += supports_[i].uses;
+      stratum.pairs += pairs_[i];
     }
-    for (size_t i = 0; i < sums_.size(); ++i) {
+    for (size_t i = 0; i < cells_.size(); ++i) {
       if (job_.places[half_][i] < 0) continue;
-      const Cell& cell = cells()[i];
-      const int64_t number = cell.stratum % job_.classes;
-      const Stratum &own = strata_[cell.stratum], &drawn = strata_[number];
+      const int64_t number = cells_[i].stratum % job_.classes;
+      const Stratum &own = strata_[cells_[i].stratum], &drawn = strata_[number];
       // A row among the supports displaces another of its class, which hides part of its effect.
       const float rows = job_.class_rows[number];
       const Floats unhide = (rows - 1) / at_least(rows - drawn.uses / drawn.episodes, 1);
-      const Sums& sums = sums_[i];
-      write(1, i, unhide * (sums.as_support - sums.uses * own.as_support / at_least(own.uses, 1)));
-      write(2, i,
-            unhide * (sums.in_pairs - cell.weight * own.in_pairs / std::max(own.weight, 1e-30f)));
+      const Floats usual = own.surprises / at_least(own.uses, 1);
+      write(1, i, unhide * (supports_[i].surprises - supports_[i].uses * usual));
+      const Floats usual_pairs = own.pairs / std::max(own.weight, 1e-30f);
+      write(2, i, unhide * (pairs_[i] - queries_[i].weight * usual_pairs));
     }
   }
 
   // Adds a cell's effect of one kind to its unit's.
   void write(int kind, int64_t cell, Floats effect) const {
-    const int64_t place = job_.places[half_][cell], shots = visits_.shots.size();
+    const int64_t place = job_.places[half_][cell];
     if (place < 0) return;
     // Centring on a stratum's own mean took one of its cells' worth of variance.
-    const float size = job_.stratum_cells[cells()[cell].stratum];
-    effect *= std::sqrt(size / std::max(size - 1, 1.0f)) / (visits_.reference * episodes_);
-    float* to = job_.effects + ((kind * 2 + half_) * shots + first_shot_) * job_.units + place;
-    for (int64_t lane = 0; lane < std::min<int64_t>(kShots, shots - first_shot_); ++lane) {
+    const float size = job_.stratum_cells[cells_[cell].stratum];
+    effect *= std::sqrt(size / std::max(size - 1, 1.0f)) /
+              (visits_.episodes[0].queries * visits_.episodes.size());
+    float* to = job_.effects + ((kind * 2 + half_) * shots_ + first_shot_) * job_.units + place;
+    for (int64_t lane = 0; lane < std::min<int64_t>(kShots, shots_ - first_shot_); ++lane) {
       to[lane * job_.units] += effect[lane];
     }
   }
 
-  const Visits& visits_;
   const EffectsJob& job_;
-  int half_ = 0;
-  int32_t first_shot_ = 0;
-  int64_t episodes_ = 0;
-  std::vector<Sums> sums_;                // of each cell
-  std::vector<float> stretches_, signs_;  // likewise
-  std::vector<Stratum> strata_;           // those of the supports first
+  const int half_;
+  const int32_t first_shot_;
+  const int64_t shots_;
+  const Parity& visits_;
+  const std::vector<Cell>& cells_;
+  const uint8_t* const hits_;
+  // For each cell.
+  std::vector<AsQuery> queries_;
+  std::vector<AsSupport> supports_;
+  std::vector<Floats> pairs_;
+  std::vector<int16_t> signs_;
+  std::vector<Stratum> strata_;  // those of the supports first
 };
 
 }  // namespace
 
 void sum_effects(const Visits& visits, const EffectsJob& job, int threads) {
   share_work(2 * ceil_div(visits.shots.size(), kShots), threads, [&](WorkQueue& queue) {
-    Task task(visits, job);
     for (int64_t number, end; queue.take(number, end);) {
-      for (; number < end; ++number) task.run(number % 2, number / 2 * kShots);
+      for (; number < end; ++number) Task(visits, job, number % 2, number / 2 * kShots).run();
     }
   });
 }

@@ -7,6 +7,7 @@
 
 #include <array>
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 namespace fastproto {
@@ -31,38 +32,34 @@ struct Chunk {
 struct Cell {
   int64_t unit;
   int32_t stratum;
-  int32_t asked;  // visits as a query
-  float weight;   // the sum of their episodes' weights
 };
 
-// Numbers cells in order of their first visit, by open addressing.
+// Numbers cells in order of their first visit.
 class CellTable {
  public:
-  explicit CellTable(int64_t most);
+  // At most `most` cells will come. `rows` bounds the units if they are rows, and is otherwise 0.
+  CellTable(int64_t most, int64_t rows);
 
   int32_t find_or_add(int64_t unit, int32_t stratum) {
-    uint64_t at = (unit + (uint64_t(stratum) << 40)) * 0x9E3779B97F4A7C15 >> shift_;
-    for (; places_[at] >= 0; at = (at + 1) & (places_.size() - 1)) {
-      const Cell& cell = cells[places_[at]];
-      if (cell.unit == unit && cell.stratum == stratum) return places_[at];
-    }
-    cells.push_back({unit, stratum, 0, 0});
-    return places_[at] = cells.size() - 1;
+    int32_t& place = is_by_row_ ? places_[unit] : probe(unit, stratum);
+    if (place < 0) place = cells.size(), cells.push_back({unit, stratum});
+    return place;
   }
 
   std::vector<Cell> cells;
 
  private:
+  int32_t& probe(int64_t unit, int32_t stratum);
+
+  const bool is_by_row_;  // whether a place for every row is no larger than a hash table
   int shift_ = 63;
   std::vector<int32_t> places_;
 };
 
-class Visits {
- public:
+// The even or the odd episodes. Each list goes episode by episode, and then way by way.
+struct Parity {
   struct Episode {
-    int64_t first_way, last_way;
-    int half;      // 0 for an even episode, 1 for an odd one
-    float weight;  // of each of its queries: `reference` over their number
+    int64_t first_way, last_way, queries;
   };
   struct Way {
     int32_t number;  // of its class
@@ -74,45 +71,52 @@ class Visits {
     int32_t first_shot;  // the first place in `shots` that uses it
   };
 
-  // `shots` ascends. The episodes will have at most so many cells and slots.
+  CellTable table;
+  std::vector<Episode> episodes = {};
+  std::vector<Way> ways = {};
+  std::vector<Support> supports = {};
+  std::vector<int32_t> queries = {};  // their cells, with -1 for an empty slot ahead of a full one
+};
+
+class Visits {
+ public:
+  // `shots` ascends. `most_cells` and `rows` are for the CellTables.
   Visits(Side support_side, Side query_side, std::vector<int64_t> shots, int64_t most_cells,
-         int64_t support_slots, int64_t query_slots);
+         int64_t rows);
 
-  void add(const Chunk& chunk);
+  void add(const Chunk& chunk, int threads);
 
-  // Sets hits [queries.size(), shots] to 1 where predictions [count, slots, shots] are right.
-  // `first` counts episodes in the order of `add`.
+  // Hits are bytes [queries, shots], the even half's and then the odd one's.
+  int64_t first_hit(int half) const { return half * halves[0].queries.size() * shots.size(); }
+
+  // Sets the hits to 1 where predictions [count, slots, shots] are right. `first` counts episodes
+  // in the order of `add`.
   template <class Prediction>
   void mark_hits(int64_t first, int64_t count, int64_t slots, const Prediction* predictions,
                  uint8_t* hits) const {
     const int64_t width = shots.size();
     for (int64_t i = 0; i < count; ++i, predictions += slots * width) {
-      const Episode& episode = episodes[first + i];
+      const auto [half, place] = order_[first + i];
+      const Parity::Episode& episode = halves[half].episodes[place];
       for (int64_t at = episode.first_way; at < episode.last_way; ++at) {
-        const Way& way = ways[at];
-        const Prediction* __restrict from = predictions + way.slot * width,
-                                     truth = at - episode.first_way;
-        uint8_t* __restrict to = hits + way.first_query * width;
+        const Parity::Way& way = halves[half].ways[at];
+        const Prediction truth = at - episode.first_way;
+        const Prediction* __restrict from = predictions + way.slot * width;
+        uint8_t* __restrict to = hits + first_hit(half) + way.first_query * width;
         const int64_t length = (way.last_query - way.first_query) * width;
         for (int64_t j = 0; j < length; ++j) to[j] = from[j] == truth;
       }
     }
   }
 
-  const Side support_side, query_side;
   const std::vector<int64_t> shots;
-  std::array<CellTable, 2> halves;
-  std::vector<Episode> episodes;
-  std::vector<Way> ways;
-  std::vector<Support> supports;
-  std::vector<int32_t> queries;  // their cells, with -1 for an empty slot ahead of a full one
-  // The queries of the first episode. Where all have as many, weights are 1 and their sums exact.
-  int64_t reference = 0;
+  std::array<Parity, 2> halves;
 
  private:
-  void add_supports(const int64_t* rows, int64_t slots, int32_t stratum, CellTable& table);
-  void add_queries(const int64_t* rows, int64_t slots, int32_t stratum, float weight,
-                   CellTable& table);
+  void add_episode(const Chunk& chunk, int64_t episode, Parity& half) const;
+
+  const Side support_side_, query_side_;
+  std::vector<std::pair<int, int64_t>> order_;  // each episode's half, and its place there
 };
 
 struct EffectsJob {

@@ -1,7 +1,6 @@
 """A call's episodes, with all that a result has to say about them."""
 
 from dataclasses import dataclass
-from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -107,8 +106,3 @@ class Protocol:
             "outliers": self.outliers,
             "protocol": "meta-dataset" if design.meta_dataset else None,
         }
-
-
-def make_protocol(*arguments: Any) -> Protocol:
-    """Import this from fastproto.episodes.request."""
-    return import_module("fastproto.episodes.request").make_protocol(*arguments)

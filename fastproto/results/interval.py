@@ -99,16 +99,16 @@ class FreshInterval:
         last = max(2, protocol.source.count * most // slots)
         kept = [part.take(0, int(np.searchsorted(part.numbers, last))) for part in parts]
         self._starts = np.cumsum([0, *(len(part.numbers) for part in kept)]).tolist()
-        ways = np.array([len(part.numbers) * part.ways for part in kept])
-        sizes = int(ways @ [x.supports for x in kept]), int(ways @ [x.queries for x in kept])
-        self._visits = Visits(_units_of(population), shots, cells, sizes)
+        cells = min(cells, sum(len(part.numbers) * part.slots for part in kept))
+        rows = population.support.rows + population.query.rows * population.has_pool
+        self._visits = Visits(_units_of(population), shots, cells, rows)
         classes_of = _class_finder(protocol)
         for place, part in enumerate(kept):
             count, step = len(part.numbers), chunk_length(8 * part.slots, CPU)
             for first in range(0, count, step):
                 batch = fetch(place, first, min(first + step, count))
-                rows = batch.support, batch.query, batch.truth
-                self._visits.add(batch.episodes, torch.from_numpy(classes_of(batch)), *rows)
+                indices = batch.support, batch.query, batch.truth
+                self._visits.add(batch.episodes, torch.from_numpy(classes_of(batch)), *indices)
         self._units, self._places = _shared_units(self._visits.units(0), self._visits.units(1))
 
     def new_hits(self) -> Tensor:

@@ -12,8 +12,7 @@ class Visits:
         query_side: Side,
         shots: Sequence[int],
         most_cells: int,
-        support_slots: int,
-        query_slots: int,
+        rows: int,
         /,
     ) -> None: ...
     def add(
@@ -24,9 +23,10 @@ class Visits:
         support: int,
         query: int,
         truth: int,
+        threads: int,
         /,
     ) -> None: ...
-    def queries(self) -> int: ...
+    def queries(self, half: int, /) -> int: ...
     def cells(self, half: int, /) -> int: ...
     def list_units(self, half: int, to: int, /) -> None: ...
     def mark_hits(

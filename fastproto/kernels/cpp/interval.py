@@ -22,22 +22,23 @@ class Visits:
     """Where a run's episodes used each row. Any number of methods' hits can be set against it."""
 
     def __init__(
-        self, sides: tuple[Units, Units], shots: list[int], cells: int, slots: tuple[int, int]
+        self, sides: tuple[Units, Units], shots: list[int], cells: int, rows: int
     ) -> None:
-        """The episodes will visit at most so many `cells`, in so many support and query `slots`."""
+        """The episodes will visit at most so many `cells`, of banks that have so many `rows`."""
         self._shots = len(shots)
         self._groups = [None if groups is None else _int64(groups) for groups, *_ in sides]
         support, query = (
             _interval.Side(address(groups), side.first_unit, side.first_stratum)
             for groups, side in zip(self._groups, sides, strict=True)
         )
-        self._visits = _interval.Visits(support, query, shots, min(cells, sum(slots)), *slots)
+        by_row = sides[0].groups is None
+        self._visits = _interval.Visits(support, query, shots, cells, rows * by_row)
 
     def add(
         self, numbers: Tensor, classes: Tensor, support: Tensor, query: Tensor, truth: Tensor | None
     ) -> None:
         arrays = map(address, (numbers, classes, support, query, truth))
-        self._visits.add((*support.shape, query.shape[2]), *arrays)
+        self._visits.add((*support.shape, query.shape[2]), *arrays, torch.get_num_threads())
 
     def units(self, half: int) -> np.ndarray:
         """Return the unit of each cell that the even or the odd episodes visit."""
@@ -46,8 +47,8 @@ class Visits:
         return units
 
     def new_hits(self) -> Tensor:
-        # The kernel reads four bytes at a time.
-        return torch.from_numpy(np.zeros(self._visits.queries() * self._shots + 3, np.uint8))
+        size = sum(map(self._visits.queries, (0, 1))) * self._shots
+        return torch.from_numpy(np.zeros(size + 3, np.uint8))  # read four bytes at a time
 
     def mark_hits(self, first: int, predictions: Tensor, hits: Tensor) -> None:
         """Record predictions [E, ways, queries, shots], from the episode that was added `first`."""
