@@ -38,6 +38,19 @@ def test_torchmeta_refuses_a_label_out_of_range():
         torchmeta.get_prototypes(support, labels, 3)
 
 
+def test_torchmeta_counts(hardware):
+    targets = torch.tensor([[0, 2, 2], [1, 1, -100]], device=hardware)
+    assert torchmeta.get_num_samples(targets, 4).tolist() == [[1, 0, 2, 0], [0, 2, 0, 0]]
+    assert torchmeta.get_num_samples(targets, 4, torch.half).dtype == torch.half
+
+
+def test_squared_distances(hardware):
+    x, _, y, _ = episodes_on(hardware)
+    expected = (x[:, None] - y).square().sum(2)
+    assert_close(orobix.euclidean_dist(x, y), expected)
+    assert_close(learn2learn.PrototypicalClassifier.euclidean_distance(y, x), expected)
+
+
 def test_orobix(hardware):
     rows, slots, _, _ = episodes_on(hardware, None, 4, 22)
     target = torch.tensor([-100, 0, 7, 900], device=hardware)[slots]
@@ -67,6 +80,24 @@ def test_easyfsl_model(hardware):
     assert_close(model(query), expected.softmax(1))
 
 
+def test_a_method_written_for_easyfsl(hardware):
+    class SimpleShot(easyfsl.FewShotClassifier):
+        def forward(self, images):
+            scores = self.cosine_distance_to_prototypes(self.compute_features(images))
+            return self.softmax_if_specified(scores, temperature=10)
+
+    support, labels, query, _ = episodes_on(hardware)
+    means = torch.stack([support[labels == way].mean(0) for way in range(4)])
+    model = SimpleShot(use_softmax=True)
+    model.compute_prototypes_and_store_support_set(support, labels)
+    assert_close(model(query), (10 * normalize(query) @ normalize(means).T).softmax(1))
+    assert_close(model.l2_distance_to_prototypes(query), -(query[:, None] - means).norm(dim=2))
+    for module in (easyfsl, learn2learn):  # of feature maps too
+        assert_close(module.compute_prototypes(support[..., None], labels), means[..., None])
+    with pytest.raises(ValueError, match=r"features \[n, D\]"):
+        model.process_support_set(support[..., None], labels)
+
+
 class Numbers(torch.utils.data.Dataset):
     def __getitem__(self, item):
         return torch.tensor([item]), item % 7 * 10
@@ -91,6 +122,20 @@ def test_easyfsl_sampler():
     assert list(sampler) == first != second
 
 
+def test_easyfsl_sampler_follows_its_attributes():
+    sampler = easyfsl.TaskSampler(Numbers(), n_way=3, n_shot=2, n_query=4, n_tasks=5)
+    assert sampler.items_per_label == {10 * c: list(range(c, 70, 7)) for c in range(7)}
+    sampler.n_way, sampler.n_shot, sampler.n_tasks = 2, 1, 8
+    sampler.items_per_label = {c: sampler.items_per_label[c][:5] for c in (10, 30)}
+    tasks = [sampler.episodic_collate_fn([Numbers()[i] for i in task]) for task in sampler]
+    assert len(tasks) == 8
+    for support, labels, query, _, classes in tasks:
+        assert (support[:, 0] % 7 * 10).tolist() == [classes[label] for label in labels]
+        assert sorted(torch.cat([support, query])[:, 0]) == sorted(
+            [*range(1, 35, 7), *range(3, 35, 7)]
+        )
+
+
 @pytest.mark.parametrize("normalised", [False, True])
 @pytest.mark.parametrize("distance", ["euclidean", "cosine", "callable"])
 def test_learn2learn(hardware, distance, normalised):
@@ -105,4 +150,6 @@ def test_learn2learn(hardware, distance, normalised):
     given = (lambda p, q: torch.cdist(q, p, 1)) if distance == "callable" else distance
     model = learn2learn.PrototypicalClassifier(support, labels * 7 - 3, given, normalised)
     assert_close(model(query), expected)
-    assert_close(model.fit_(support, labels), p)
+    assert_close(model.fit_(support, labels), normalize(p) if distance == "cosine" else p)
+    unit = learn2learn.PrototypicalClassifier.normalize(query) if model.normalize else query
+    assert_close(-model.distance(model.prototypes, unit), expected)

@@ -4,10 +4,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastproto.compat._means import logits_from
 from fastproto.data.labels import ClassIndex
 from fastproto.kernels.batch import PADDING
 from fastproto.nn import functional
 from fastproto.utils.checks import whole_number
+
+
+def euclidean_dist(x: Tensor, y: Tensor) -> Tensor:
+    """Return the squared distances [N, M] between the rows of x [N, D] and y [M, D]."""
+    return -logits_from(y, x, "sqeuclidean")
 
 
 def prototypical_loss(input: Tensor, target: Tensor, n_support: int) -> tuple[Tensor, Tensor]:

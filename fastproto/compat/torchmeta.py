@@ -2,11 +2,21 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from fastproto.compat._means import logits_from, own_labels
+from fastproto.kernels.batch import PADDING
 from fastproto.nn import functional
+
+
+def get_num_samples(targets: Tensor, num_classes: int, dtype: torch.dtype | None = None) -> Tensor:
+    """Return each class's count [B, num_classes] among targets [B, S], by default in their type."""
+    is_counted = targets != PADDING
+    counts = targets.new_zeros(len(targets), num_classes, dtype=torch.int64)
+    counts.scatter_add_(1, targets.long() * is_counted, is_counted.long())
+    return counts.to(dtype or targets.dtype)
 
 
 def get_prototypes(embeddings: Tensor, targets: Tensor, num_classes: int) -> Tensor:
