@@ -57,23 +57,23 @@ class Conventions(NamedTuple):
 
 
 class Standard(NamedTuple):
-    read: Callable[[Path | None, Size | None, bool], ImageSet]
+    read: Callable[[Path | None, Size | None, int | None, bool], ImageSet]
     part_of: Callable[[str], str] | None  # None if the user's copy says
     conventions: Conventions
 
 
-def _omniglot(root: Path | None, size: Size | None, progress: bool) -> ImageSet:
+def _omniglot(root: Path | None, size: Size | None, bits: int | None, progress: bool) -> ImageSet:
     return read_omniglot(root, size or (28, 28))
 
 
-def _cifar100(root: Path | None, size: Size | None, progress: bool) -> ImageSet:
+def _cifar100(root: Path | None, size: Size | None, bits: int | None, progress: bool) -> ImageSet:
     return read_cifar100(root)
 
 
-def _imagenet(root: Path | None, size: Size | None, progress: bool) -> ImageSet:
+def _imagenet(root: Path | None, size: Size | None, bits: int | None, progress: bool) -> ImageSet:
     if root is None:
         raise ValueError("ImageNet's images cannot be downloaded; give your own copy as the root")
-    return read_folder(root, size or (84, 84), progress)
+    return read_folder(root, size or (84, 84), bits, progress)
 
 
 _CHARACTERS = Conventions(60, 1, 5, 30_000, rotations=True, test_ways=20, test_shots=5)
@@ -96,6 +96,7 @@ def load_images(
     *,
     root: str | os.PathLike[str] | None = None,
     size: int | Size | None = None,
+    bits: int | None = None,
     progress: bool = True,
 ) -> ImageSet:
     """Load an image set, downloading and decoding it only the first time.
@@ -105,16 +106,28 @@ def load_images(
         root: your own copy of a standard set: its archive, its folder or an .npz file.
         size: what image files are scaled and cropped to, as a side or (height, width). The default
             is the standard set's, or 84, or less if every image is smaller. Arrays keep their size.
+        bits: how many bits of 16-bit files are in use. The default is the fewest of 8, 10, 12, 14
+            and 16 that hold them all.
         progress: show a bar while decoding.
+
+    Returns:
+        The images as one uint8 array, with their classes and any class split.
+
+    Raises:
+        ValueError: an image is damaged, or the folder has no folders of classes.
+        OSError: the data is not found, or cannot be downloaded.
+
+    Example:
+        >>> print(fp.load_images("birds/", size=84))
     """
     if not isinstance(data, str | os.PathLike | ImageSet):
         raise TypeError(
             f"data must be a standard set's name, a path or an ImageSet, not {type(data).__name__}"
         )
     shape = None if size is None else image_size(size)
-    name = _standard_name(data)
+    name = standard_name(data)
     if name is not None:
-        return _load_standard(name, None if root is None else Path(root), shape, progress)
+        return _load_standard(name, None if root is None else Path(root), shape, bits, progress)
     if root is not None:
         raise ValueError(f"root locates one of {tuple(STANDARD_SETS)}, but data is {data!r}")
     if isinstance(data, ImageSet):
@@ -124,10 +137,10 @@ def load_images(
         raise FileNotFoundError(
             f"{data} is not a file, a folder or a standard set ({', '.join(STANDARD_SETS)})"
         )
-    return read_folder(path, shape, progress) if path.is_dir() else ImageSet.load(path)
+    return read_folder(path, shape, bits, progress) if path.is_dir() else ImageSet.load(path)
 
 
-def _standard_name(data: Data) -> str | None:
+def standard_name(data: Data) -> str | None:
     """Match "miniImageNet" and "CIFAR_FS" too, unless the user has a folder called that."""
     if not isinstance(data, str) or (data not in STANDARD_SETS and os.path.exists(data)):
         return None
@@ -135,12 +148,14 @@ def _standard_name(data: Data) -> str | None:
     return next((name for name in STANDARD_SETS if name.replace("-", "") == spelt), None)
 
 
-def _load_standard(name: str, root: Path | None, size: Size | None, progress: bool) -> ImageSet:
+def _load_standard(
+    name: str, root: Path | None, size: Size | None, bits: int | None, progress: bool
+) -> ImageSet:
     read, part_of, _ = STANDARD_SETS[name]
     if root is not None and not root.exists():
         raise FileNotFoundError(f"the root of {name}, {root}, does not exist")
     packed = root is not None and root.suffix == ".npz"
-    images = ImageSet.load(root) if root and packed else read(root, size, progress)
+    images = ImageSet.load(root) if root and packed else read(root, size, bits, progress)
     split = [part_of(str(label)) for label in images.class_names] if part_of else images.split
     if split is None or (packed and "test" not in split):
         raise ValueError(f"{root} is not a copy of {name}: it has none of that set's test classes")

@@ -1,7 +1,6 @@
 """A backbone with what surrounds it: uint8 images in, rows of features out."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastproto.embedding.hardware import evaluating
+from fastproto.embedding.models.pooling import image_features
+from fastproto.embedding.preprocessing import Normalization
 from fastproto.embedding.sizes import Size
 
-Normalization = tuple[tuple[float, ...], tuple[float, ...]]  # each channel's mean, then deviation
-
-IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-# Where Hugging Face's models put an image's features, best first.
+# Where the features are in a module's named outputs, best first.
 _OUTPUT_FIELDS = ("image_embeds", "pooler_output", "last_hidden_state", "logits")
 
 
@@ -25,6 +24,7 @@ class Encoder(nn.Module):
         augment: applied in training mode to the float images [B, C, H, W].
         channels_last: hand the backbone its images in that layout. A module that calls `view`
             fails on it, so it is for the backbones that are built in.
+        own_pooling: the backbone is a transformers model, to be read as `embed` reads it.
     """
 
     mean: Tensor
@@ -39,12 +39,13 @@ class Encoder(nn.Module):
         *,
         augment: Callable[[Tensor], Tensor] | None = None,
         channels_last: bool = False,
+        own_pooling: bool = False,
     ) -> None:
         super().__init__()
         self.backbone, self.size, self.channels, self.augment = backbone, size, channels, augment
         self.layout = torch.channels_last if channels_last else torch.contiguous_format
-        self.normalize = normalize is not None
-        mean, deviation = torch.tensor(normalize or ((0,), (1,)), dtype=torch.float32)
+        self.normalize, self.own_pooling = normalize is not None, own_pooling
+        mean, deviation = torch.from_numpy(np.array(normalize or ((0,), (1,)), np.float32))
         self.register_buffer("mean", mean[:, None, None], persistent=False)
         self.register_buffer("deviation", deviation[:, None, None], persistent=False)
         floats = (weight.dtype for weight in backbone.parameters() if weight.is_floating_point())
@@ -59,6 +60,8 @@ class Encoder(nn.Module):
             images = (images - self.mean) / self.deviation
         # A copy, because one channel's strides can pass for either layout.
         images = images.to(self.dtype, memory_format=self.layout, copy=True)
+        if self.own_pooling:
+            return image_features(self.backbone, {"pixel_values": images})
         return _feature_rows(self.backbone(images), len(pixels))
 
     def feature_width(self) -> int:
@@ -71,52 +74,6 @@ class Encoder(nn.Module):
         except RuntimeError as error:
             shape = [2, self.channels, *self.size]
             raise ValueError(f"the backbone fails on images of shape {shape}: {error}") from error
-
-
-@contextmanager
-def evaluating(network: nn.Module) -> Iterator[None]:
-    """Turn off gradients and training mode, and afterwards give each layer its mode back."""
-    modes = {layer: layer.training for layer in network.modules()}
-    network.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for layer, mode in modes.items():
-            layer.training = mode
-
-
-def input_channels(backbone: nn.Module, default: int) -> int:
-    """Return whether a user's network reads grey or RGB, going by its first convolution."""
-    first = next((layer for layer in backbone.modules() if isinstance(layer, nn.Conv2d)), None)
-    return first.in_channels if first is not None and first.in_channels in (1, 3) else default
-
-
-def choose_normalization(asked: Any, backbone: object, channels: int) -> Normalization | None:
-    """Return what was asked for, or else what a timm model was trained with."""
-    if asked is None:
-        if source := getattr(backbone, "name_or_path", None):
-            raise ValueError(
-                f"the Hugging Face model {source} does not record how its images were normalised; "
-                "pass normalize=(processor.image_mean, processor.image_std)"
-            )
-        trained_with = getattr(backbone, "pretrained_cfg", None) or {}
-        if len(trained_with.get("mean", ())) != channels:
-            return None
-        asked = trained_with["mean"], trained_with["std"]
-    try:
-        table = np.array(
-            IMAGENET if isinstance(asked, str) and asked == "imagenet" else asked, float
-        )
-        mean, deviation = np.broadcast_to(table.reshape(len(table), -1), (2, channels))
-        if len(table) != 2 or not (np.isfinite(table).all() and deviation.min() > 0):
-            raise ValueError
-    except (ValueError, TypeError):
-        raise ValueError(
-            f"normalize must be 'imagenet' (for RGB) or (mean, std), each one number or one for "
-            f"each of {channels} channels, with std above 0; not {asked!r}"
-        ) from None
-    return tuple(mean.tolist()), tuple(deviation.tolist())
 
 
 def grey(images: Tensor) -> Tensor:

@@ -4,8 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastproto.utils.memory import chunk_length
+
 _DEVICE_SHARE = 0.4  # of the free memory; the rest is for activations
-_UPLOAD_BYTES = 2**27
 
 
 class ImageFeed:
@@ -30,7 +31,7 @@ class ImageFeed:
         if self._resident is not None:
             return self._resident[send(places, self.device)]
         shape, pinned = (len(places), *self._images.shape[1:]), self.device.type == "cuda"
-        batch = torch.empty(shape, dtype=torch.uint8, pin_memory=pinned)
+        batch = torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=pinned)
         return send(torch.index_select(self._images, 0, self._rows[places], out=batch), self.device)
 
     def _upload(self) -> Tensor | None:
@@ -38,7 +39,7 @@ class ImageFeed:
         if len(self) * image_bytes > _DEVICE_SHARE * torch.cuda.mem_get_info(self.device)[0]:
             return None
         resident = self._images.new_empty((len(self), *self._images.shape[1:]), device=self.device)
-        step = max(1, _UPLOAD_BYTES // image_bytes)
+        step = chunk_length(image_bytes, self._images.device)
         for part, rows in zip(resident.split(step), self._rows.split(step), strict=True):
             part.copy_(self._images[rows])
         return resident

@@ -27,22 +27,44 @@ class ClassFiles(NamedTuple):
     paths: list[Path]
 
 
-def read_folder(root: Path, size: Size | None, progress: bool) -> ImageSet:
-    """Read class/*, part/class/*, or images/ beside train.csv, val.csv and test.csv."""
+def read_folder(root: Path, size: Size | None, bits: int | None, progress: bool) -> ImageSet:
+    if not (classes := find_classes(root)):
+        raise ValueError(f"{root} has no folders of images; each class needs a folder of its own")
+    names, parts, files = zip(*classes, strict=True)
+    paths = [path for found in files for path in found]
+    pixels, bits = decode_files(paths, size, bits, progress)
+    labels = np.repeat(np.arange(len(names)), [len(found) for found in files])
+    split, ids = parts if parts[0] else None, relative_names(paths, root)
+    return ImageSet(pixels, labels, names, split, ids=ids, bits=bits)
+
+
+def find_classes(root: Path) -> list[ClassFiles]:
+    """List class/*, part/class/*, or images/ beside train.csv, val.csv and test.csv."""
     listed = (root / "train.csv").is_file() and (root / "images").is_dir()
     classes = _listed_classes(root) if listed else _class_folders(root)
-    if not classes:
-        raise ValueError(f"{root} has no folders of images; each class needs a folder of its own")
-    names, parts, paths = zip(*classes, strict=True)
-    unique, counts = np.unique(names, return_counts=True)
+    unique, counts = np.unique([found.name for found in classes], return_counts=True)
     if repeated := unique[counts > 1].tolist():
         raise ValueError(
             f"{root}: few-shot learning tests on classes that it has not trained on, but these "
-            f"are in more than one part: {first_few(repeated, len(repeated))}"
+            f"are in more than one part: {first_few(repeated, len(repeated))}. If the parts "
+            "divide each class's images, give one part's folder at a time"
         )
-    pixels = decode_files([path for files in paths for path in files], size, progress)
-    labels = np.repeat(np.arange(len(names)), [len(files) for files in paths])
-    return ImageSet(pixels, labels, names, parts if parts[0] else None)
+    return classes
+
+
+def loose_images(root: Path) -> list[Path]:
+    """Return the images that lie beside class folders, and so have no class."""
+    loose, folders = _contents(root)
+    for folder in folders:
+        if folder.name.lower() in _PART_OF_FOLDER:
+            files, inner = _contents(folder)
+            loose += files if files and len(_classes_in(inner, None)) > 1 else []
+    return loose
+
+
+def relative_names(paths: list[Path], root: Path) -> list[str]:
+    depth = len(root.parts)
+    return ["/".join(path.parts[depth:]) for path in paths]
 
 
 def image_files(folder: Path) -> list[Path]:

@@ -7,8 +7,8 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from fastproto.data.arrays import as_numpy, as_tensor
-from fastproto.data.bank import PARTS
+from fastproto.data.arrays import Array, Labels, as_numpy, as_tensor
+from fastproto.data.bank import PARTS, checked_ids
 from fastproto.data.labels import ClassIndex
 from fastproto.io.npz import read_arrays, write_arrays
 from fastproto.utils.checks import first_few, require_memory
@@ -26,16 +26,20 @@ class ImageSet:
         class_names: [C].
         split: [C], "train", "val" or "test" for each class.
         name: the standard set that these are, which chooses the default recipe.
+        ids: [n], such as file names, for the bank that `extract` makes.
+        bits: the depth at which 16-bit files were read, if there were any.
     """
 
     def __init__(
         self,
-        images: Any,
-        labels: Any,
-        class_names: Any = None,
-        split: Any = None,
+        images: Array,
+        labels: Labels,
+        class_names: Labels | None = None,
+        split: Labels | None = None,
         *,
         name: str | None = None,
+        ids: Labels | None = None,
+        bits: int | None = None,
     ) -> None:
         pixels = as_tensor(images, "images").cpu()
         self.images = pixels[..., None] if pixels.ndim == 3 else pixels
@@ -53,7 +57,8 @@ class ImageSet:
         names = index.names if class_names is None else _look_up("class_names", class_names, index)
         self.class_names = names.astype(str) if names.dtype.kind in "OS" else names
         self.split = None if split is None else _look_up("split", split, index).astype(str)
-        self.name = name
+        self.name, self.bits = name, bits
+        self.ids = None if ids is None else checked_ids(ids, len(pixels))
         if self.split is not None and (wrong := sorted(set(self.split.tolist()) - set(PARTS))):
             raise ValueError(f"split must hold only {PARTS}, not {first_few(wrong, len(wrong))}")
 
@@ -64,7 +69,7 @@ class ImageSet:
         try:
             if "images" not in arrays or "labels" not in arrays:
                 raise ValueError("it needs 'images' and 'labels'")
-            return cls(*map(arrays.get, _FIELDS))
+            return cls(arrays["images"], arrays["labels"], *map(arrays.get, _FIELDS[2:]))
         except (ValueError, TypeError) as error:
             raise ValueError(f"{path} is not a set of images: {error}") from None
 
@@ -106,9 +111,16 @@ class ImageSet:
             raise ValueError(f"split={part!r} was asked for, but the images record no class split")
         return np.flatnonzero((self.split == part)[self.labels])
 
-    def with_split(self, split: Any, name: str | None = None) -> Self:
+    def parts(self) -> dict[Any, str] | None:
+        """Return {class name: "train" | "val" | "test"}, if there is a split."""
+        if self.split is None:
+            return None
+        return dict(zip(self.class_names.tolist(), self.split.tolist(), strict=True))
+
+    def with_split(self, split: Labels, name: str | None = None) -> Self:
         """Return the same images with `split` [C] as their classes' parts."""
-        return type(self)(self.images, self.labels, self.class_names, split, name=name or self.name)
+        arrays = self.images, self.labels, self.class_names, split
+        return type(self)(*arrays, name=name or self.name, ids=self.ids, bits=self.bits)
 
     def with_held_out_classes(self) -> Self:
         """Return these images, split 64 / 16 / 20 by a hash of the class names if they are not."""
@@ -127,13 +139,15 @@ class ImageSet:
         if self.size[0] != self.size[1]:
             raise ValueError(f"rotations need square images; these are {self.size}")
         require_memory(8 * self.images.numel(), "the rotated images", "do without rotations")
-        classes, names = len(self.class_names), self.class_names.tolist()
+        classes = len(self.class_names)
         return type(self)(
             torch.cat([self.images.rot90(turn, (1, 2)) for turn in range(4)]),
             np.concatenate([self.labels + turn * classes for turn in range(4)]),
-            [f"{name}@{90 * turn}" for turn in range(4) for name in names],
+            _turned(self.class_names.tolist()),
             None if self.split is None else np.tile(self.split, 4),
             name=self.name,
+            ids=None if self.ids is None else _turned(self.ids.tolist()),
+            bits=self.bits,
         )
 
     def fingerprint(self) -> str:
@@ -144,6 +158,10 @@ class ImageSet:
         for block in self.images.split(1024):
             digest.update(block.contiguous().numpy().data)
         return digest.hexdigest()
+
+
+def _turned(names: list[Any]) -> list[str]:
+    return [f"{name}@{90 * turn}" for turn in range(4) for name in names]
 
 
 def _look_up(name: str, values: Any, index: ClassIndex) -> np.ndarray:

@@ -6,8 +6,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from fastproto.embedding.sizes import Size
+from fastproto.embedding.sizes import Size, image_size
 from fastproto.training.conv_block import ConvBlock, FirstConvBlock
+from fastproto.utils.checks import whole_number
 
 
 class Residual(nn.Module):
@@ -86,9 +87,21 @@ def built_in_name(asked: object) -> str:
     return name
 
 
-def build_backbone(name: str, channels: int = 3, size: Size = (84, 84)) -> nn.Sequential:
-    """Return a new network for images of `channels` and `size`, with channels-last weights."""
-    name = built_in_name(name)
+def build_backbone(name: str, channels: int = 3, size: int | Size = 84) -> nn.Sequential:
+    """Return a new network, with channels-last weights, from images [B, C, H, W] to [B, D].
+
+    Args:
+        name: "conv4", "fc60", "resnet7", "resnet12" or "resnet18".
+        channels, size: of its images; the size is a side or (height, width).
+
+    Raises:
+        ValueError: the name is unknown, or the images are too small for the network.
+
+    Example:
+        >>> fp.build_backbone("conv4", 1, 28)(torch.rand(8, 1, 28, 28)).shape
+        torch.Size([8, 64])
+    """
+    name, channels, size = built_in_name(name), whole_number("channels", channels), image_size(size)
     if name != "resnet18" and min(size) < 16:
         raise ValueError(
             f"{name} halves its images four times, so they need 16 pixels a side; "

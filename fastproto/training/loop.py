@@ -13,10 +13,20 @@ from torch import Tensor, nn
 from fastproto.embedding.console import progress_bar, say
 from fastproto.embedding.datasets import Data, load_images
 from fastproto.embedding.hardware import working_on
+from fastproto.embedding.preprocessing import Normalize, choose_preprocessing
 from fastproto.embedding.sizes import Size
 from fastproto.results.report import percent
+from fastproto.training.defaults import choose_recipe, network_options, resumed_recipe
 from fastproto.training.journal import DivergedError, Journal
-from fastproto.training.recipe import choose_recipe, given_options, resumed_recipe
+from fastproto.training.lineage import (
+    Init,
+    Split,
+    hold_out_classes,
+    inherited_split,
+    init_path,
+    start_from,
+)
+from fastproto.training.recipe import given_options
 from fastproto.training.runs import Run, claim_folder, open_run, read_best
 from fastproto.training.trainer import Trainer
 from fastproto.training.validation import Validation
@@ -33,17 +43,23 @@ def train(
     root: str | os.PathLike[str] | None = None,
     method: str | None = None,
     backbone: str | nn.Module | None = None,
+    init: Init | None = None,
     ways: int | None = None,
     shots: int | Iterable[int] | None = None,
     queries: int | None = None,
     episodes: int | None = None,
     epochs: int | None = None,
     batch_size: int | None = None,
+    optimizer: str | None = None,
     learning_rate: float | None = None,
+    momentum: float | None = None,
+    weight_decay: float | None = None,
+    schedule: str | None = None,
     halve_every: int | None = None,
     validate_every: int | None = None,
     size: int | Size | None = None,
-    normalize: Any = None,
+    normalize: Normalize | None = None,
+    bits: int | None = None,
     rotations: bool | None = None,
     augment: bool | None = None,
     seed: int | None = None,
@@ -59,18 +75,25 @@ def train(
     Under torchrun, every rank must make this call, and each step averages their gradients.
 
     Args:
-        data, root: the images, as for `load_images`. If they have no split, 16% of the classes are
-            held out for validation and 20% for testing.
+        data, root, bits: the images, as for `load_images`. If they have no split, 16% of the
+            classes are held out for validation and 20% for testing.
         out: the run's folder.
         method: "protonet" (the default), "baseline" or "baseline++".
         backbone: "conv4" (the default), "fc60", "resnet7", "resnet12" or "resnet18"; or your own
             module, which is trained in place.
+        init: an earlier run, or its path, whose best weights to start from. It also gives the
+            backbone, how images are prepared and, if they have no split, their classes' parts.
         ways, shots, queries, episodes: ProtoNet's. Given several shots, each episode draws one.
         epochs, batch_size: the Baselines'.
-        learning_rate: Adam's.
-        halve_every: episodes or epochs between halvings of the rate; 0 for none.
+        optimizer: "adam" (the default), "adamw" or "sgd", each as in torch.optim.
+        learning_rate: 0.001 by default, or 0.01 for SGD.
+        momentum: SGD's; 0.9 by default.
+        weight_decay: 0 by default, or 0.01 for AdamW.
+        schedule: "step" (the default), or "cosine", which falls to zero over the run.
+        halve_every: episodes or epochs between the step schedule's halvings; 0 for none.
         validate_every: episodes or epochs between validations.
-        size: what the network reads, as a side or (height, width).
+        size: what the network reads, as a side or (height, width). The default is a
+            pretrained module's own, and otherwise the images'.
         normalize: "imagenet" or (mean, std), for pixels from 0 to 1.
         rotations: add each right-angle turn of a class as a new class.
         augment: random crops, flips and colour jitter.
@@ -80,20 +103,41 @@ def train(
         device: the default is a GPU if there is one.
         resume: carry on the run in `out`, if there is one. Only its length may change, upwards.
         progress: report to standard error.
+
+    Returns:
+        The run, whose backbone has the best weights.
+
+    Raises:
+        ValueError: the images cannot meet the options, or the loss is no longer finite.
+        FileExistsError: `out` holds a run, and `resume` is not set.
+
+    Example:
+        >>> base = fp.train("birds/", "runs/base", method="baseline", optimizer="sgd")
+        >>> run = fp.train("birds/", "runs/protonet", init=base, learning_rate=1e-4)
     """
-    asked = given_options(locals())
+    asked = given_options(locals()) | ({} if init is None else {"init": init_path(init)})
     module = backbone if isinstance(backbone, nn.Module) else None
     folder, target = Path(out), choose_device(device)
     join_torchrun(target)
     with ExitStack() as stack, spread(), working_on(target):
         stored = on_first_rank(lambda: stack.enter_context(claim_folder(folder, resume)))
-        size = stored["recipe"].size if stored and size is None else size
-        images = load_images(data, root=root, size=size, progress=progress).with_held_out_classes()
-        assert images.split is not None
-        split = dict(zip(images.class_names.tolist(), images.split.tolist(), strict=True))
-        about = {"split": split, "images": images.fingerprint()}
+        earlier: Split = {}
+        if stored is not None:
+            earlier = stored["split"]
+        elif init is not None:
+            asked, module, earlier = start_from(init, asked)
+        elif module is not None:
+            own = choose_preprocessing(module, size, normalize)
+            asked |= given_options({"size": own.size, "normalize": own.normalize})
+        known = (network_options(stored["recipe"]) if stored else {}) | asked
+        reading: dict[str, Any] = {"size": known.get("size"), "bits": known.get("bits")}
+        images = hold_out_classes(
+            load_images(data, root=root, **reading, progress=progress), earlier
+        )
+        about: dict[str, Any] = {"split": earlier, "images": images.fingerprint()}
         if stored is None:
             recipe = choose_recipe(images, target, asked)
+            about["split"] = inherited_split(images.parts() or {}, earlier)
         else:
             if stored["images"] != about["images"]:
                 raise ValueError(f"the run in {folder} was trained on other images or classes")

@@ -65,13 +65,13 @@ class Classification(Objective):
         self.period = len(labels) // (recipe.ranks * recipe.batch_size)
         self.steps = recipe.epochs * self.period
         self._shape = self.period, recipe.ranks, recipe.batch_size
-        self._epoch, self._batches = -1, torch.empty(0)
+        self._epoch, self._batches = -1, self.targets[:0]
 
     def batch(self, step: int) -> tuple[Tensor, ...]:
         epoch, place = divmod(step, self.period)
         if epoch != self._epoch:
             generator = torch.Generator().manual_seed(random_key(self.seed, epoch))
-            order = torch.randperm(len(self.targets), generator=generator)
+            order = torch.randperm(len(self.targets), generator=generator, device="cpu")
             self._epoch, self._batches = epoch, order[: np.prod(self._shape)].view(self._shape)
         rows = self._batches[place, rank_and_world_size()[0]]
         return rows, self.targets[rows]

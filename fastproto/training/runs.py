@@ -18,7 +18,7 @@ from fastproto.io.atomic import atomic_write
 from fastproto.training.backbones import build_backbone
 from fastproto.training.recipe import Recipe
 
-FORMAT, VERSION = "fastproto checkpoint", 1
+FORMAT, VERSION = "fastproto checkpoint", 2
 BEST, LAST, METRICS = "best.pt", "last.pt", "metrics.jsonl"
 
 Checkpoint = dict[str, Any]
@@ -55,6 +55,16 @@ def load_run(path: str | os.PathLike[str], backbone: nn.Module | None = None) ->
 
     Args:
         backbone: for a run that trained your own module, one like it to load the weights into.
+
+    Returns:
+        The run, with its best weights on the CPU.
+
+    Raises:
+        FileNotFoundError: the folder holds no run.
+        ValueError: the checkpoint is damaged, or its weights do not fit `backbone`.
+
+    Example:
+        >>> print(fp.load_run("runs/birds").val_accuracy)
     """
     return open_run(path, read_best(path), backbone)
 
@@ -76,7 +86,7 @@ def open_run(path: str | os.PathLike[str], stored: Checkpoint, backbone: nn.Modu
                 f"{path} holds the weights of your own {recipe.backbone}, but not its code; "
                 "open it with fastproto.load_run(path, backbone=...)"
             )
-        with torch.random.fork_rng([]):
+        with torch.random.fork_rng([]), torch.device("cpu"):
             backbone = build_backbone(recipe.backbone, recipe.channels, recipe.size)
     load_weights(backbone, stored["weights"])
     folder = Path(path).parent if Path(path).is_file() else Path(path)
@@ -115,6 +125,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
             f"{path} has format version {stored['version']}, and this release reads up to "
             f"{VERSION}; upgrade fastproto"
         )
+    if "adam" in stored:  # version 1's name
+        stored["optimizer"] = stored.pop("adam")
     return stored | {"recipe": Recipe(**stored["recipe"])}
 
 
@@ -134,9 +146,6 @@ def claim_folder(folder: Path, resume: bool) -> Iterator[Checkpoint | None]:
             raise FileExistsError(
                 f"{folder} already holds a run ({', '.join(found)}); {advice}choose another folder"
             )
-        for name in (LAST, BEST, METRICS):
-            for partial in folder.glob(f".{name}.*.partial"):  # from a process killed as it wrote
-                partial.unlink()
         yield read_checkpoint(folder / LAST) if found else None
     finally:
         lock.release()

@@ -13,6 +13,7 @@ from fastproto.embedding.images import ImageSet
 from fastproto.training.backbones import build_backbone
 from fastproto.training.graphs import Graphed
 from fastproto.training.objectives import build_objective
+from fastproto.training.optimizers import build_optimizer, learning_rate_at
 from fastproto.training.recipe import Recipe
 from fastproto.training.runs import load_weights
 from fastproto.utils.distributed import rank_and_world_size, sum_over_ranks
@@ -37,17 +38,19 @@ class Trainer:
         self.recipe, self.device = recipe, device
         reseed(device, recipe.seed)
         if module is None:
-            module = build_backbone(recipe.backbone, recipe.channels, recipe.size)
+            with torch.device("cpu"):  # so that a seed gives the same weights for every device
+                module = build_backbone(recipe.backbone, recipe.channels, recipe.size)
         self.encoder = recipe.encoder(module).to(device).train()
-        rows = images.rows("train")
-        self.objective = build_objective(recipe, images.labels[rows], self.encoder.feature_width())
+        rows, width = images.rows("train"), self.encoder.feature_width()
+        with torch.device("cpu"):
+            self.objective = build_objective(recipe, images.labels[rows], width)
         self.objective.to(device)
         self.align_ranks()
         self._feed = ImageFeed(images.images, rows, device)
 
         weights = _trainable(module) + list(self.objective.parameters())
         self._sums = _share_gradients(weights)
-        self._optimizer = torch.optim.Adam(weights, recipe.learning_rate, fused=True)
+        self._optimizer = build_optimizer(recipe, weights)
 
         gpu = device.type == "cuda"
         compile = gpu and recipe.built_in if compile is None else compile
@@ -59,8 +62,7 @@ class Trainer:
         )
 
     def learning_rate(self, step: int) -> float:
-        span = self.recipe.halve_every * self.objective.period
-        return self.recipe.learning_rate * 0.5 ** (step // span if span else 0)
+        return learning_rate_at(self.recipe, step, self.objective.steps, self.objective.period)
 
     def step(self, step: int) -> Tensor:
         """Take the step, and return its loss and accuracy [2] without waiting for the device."""
@@ -93,13 +95,15 @@ class Trainer:
         return {
             "weights": self.encoder.backbone.state_dict(),
             "head": self.objective.state_dict(),
-            "adam": self._optimizer.state_dict()["state"],
+            "optimizer": self._optimizer.state_dict()["state"],
         }
 
     def load_state(self, state: dict[str, Any]) -> None:
         load_weights(self.encoder.backbone, state["weights"])
         load_weights(self.objective, state["head"])
-        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": state["adam"]})
+        self._optimizer.load_state_dict(
+            self._optimizer.state_dict() | {"state": state["optimizer"]}
+        )
 
     def weights_are_finite(self) -> bool:
         """Look at the parameters only, since a buffer may be a mask that holds infinities."""

@@ -1,6 +1,6 @@
 """Scoring a network, as it trains, on the validation classes."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,10 +11,12 @@ from fastproto.embedding.encoder import Encoder
 from fastproto.embedding.extraction import encode_images
 from fastproto.embedding.feed import ImageFeed
 from fastproto.embedding.images import ImageSet
+from fastproto.episodes.sizes import fit_defaults
 from fastproto.evaluation.evaluate import evaluate
 from fastproto.results.result import Result
+from fastproto.training.defaults import class_sizes, require_images
 from fastproto.training.journal import DivergedError
-from fastproto.training.recipe import Recipe, class_sizes, require_images
+from fastproto.training.recipe import Recipe
 
 EPISODES = 2000
 
@@ -39,13 +41,12 @@ class Validation:
 
 
 def fitted_protocol(
-    sizes: list[tuple[int, Any]], part: str, usual: Conventions, shots: Iterable[int]
+    sizes: list[tuple[int, Any]], part: str, usual: Conventions, shots: Sequence[int]
 ) -> dict[str, Any]:
     """Return the papers' shots, ways and queries, lowered to what these classes allow."""
     if len(sizes) < 2:
         raise ValueError(f"episodes need two {part} classes or more, and there are {len(sizes)}")
     require_images(sizes, part, shots=1, queries=1)
-    smallest = min(sizes)[0]
-    counts = sorted({min(shot, smallest - 1) for shot in shots})
-    ways, queries = min(usual.test_ways, len(sizes)), min(usual.queries, smallest - counts[-1])
+    most, queries = fit_defaults(min(sizes)[0], max(shots), usual.queries)
+    counts, ways = sorted({min(shot, most) for shot in shots}), min(usual.test_ways, len(sizes))
     return {"shots": counts, "ways": ways, "queries": queries}

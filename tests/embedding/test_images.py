@@ -1,3 +1,6 @@
+import struct
+import zlib
+
 import numpy as np
 import pytest
 import torch
@@ -5,7 +8,6 @@ from PIL import Image
 from training.pictures import patterns, write_folder
 
 import fastproto as fp
-from fastproto.embedding import decoding
 
 
 def save(image, path, **options):
@@ -66,7 +68,7 @@ def test_corrupt_images_are_all_named_and_nothing_is_cached(tmp_path, private_ca
     first.write_bytes(first.read_bytes()[:200])
     second.write_bytes(b"")
     Image.new("I", (4, 4), 200).save(root / "c07" / "deep.tif")
-    with pytest.raises(ValueError, match=r"3 of 33 images.*deep\.tif \(32-bit") as error:
+    with pytest.raises(ValueError, match=r"3 images.*deep\.tif \(32-bit") as error:
         fp.load_images(root)
     assert str(first) in str(error.value)
     assert str(second) in str(error.value)
@@ -78,7 +80,7 @@ def test_a_folder_is_decoded_once_until_it_changes(tmp_path, monkeypatch, privat
     root = write_folder(tmp_path / "set", expected)
     assert_same_set(fp.load_images(root), expected)
     with monkeypatch.context() as patch:
-        patch.delattr(decoding.Image, "open")
+        patch.delattr(Image, "open")
         assert_same_set(fp.load_images(root), expected)
         assert_same_set(fp.load_images(root, size=16), expected)  # as `extract` asks for it
     assert fp.load_images(root, size=(8, 12)).size == (8, 12)
@@ -183,3 +185,42 @@ def test_rotations_are_classes_in_the_same_part():
     assert turned.split[place] == "val"
     expected = np.rot90(images.images[images.labels == 9].numpy(), 3, (1, 2))
     np.testing.assert_array_equal(turned.images[turned.labels == place], expected)
+
+
+def write_deep_png(path, values):
+    """Pillow cannot write 16-bit colour."""
+
+    def chunk(kind, body):
+        return (
+            struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+        )
+
+    height, width, channels = values.shape
+    header = struct.pack(">IIBBBBB", width, height, 16, {1: 0, 3: 2, 4: 6}[channels], 0, 0, 0)
+    rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in values))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    chunks = chunk(b"IHDR", header) + chunk(b"IDAT", rows) + chunk(b"IEND", b"")
+    path.write_bytes(b"\x89PNG\r\n\x1a\n" + chunks)
+
+
+@pytest.mark.parametrize("kind", ["grey.png", "grey.tif", "rgb.png", "rgba.png"])
+@pytest.mark.parametrize("bits", [8, 10, 12, 16])
+def test_sixteen_bit_files_keep_their_levels_and_their_relative_brightness(bits, kind, tmp_path):
+    ramp = np.arange(256, dtype=np.uint16).reshape(16, 16, 1)
+    ramp = ramp if kind.startswith("grey") else np.dstack([ramp, ramp[::-1], ramp[:, ::-1]])
+    for name, levels in (("bright", ramp), ("dark", ramp // 8)):
+        values, path = levels << (bits - 8), tmp_path / "set" / name / kind
+        if kind == "grey.tif":
+            save(Image.fromarray(values[..., 0]), path)
+        else:
+            opaque = [np.full((16, 16), 65535)] * (kind == "rgba.png")
+            write_deep_png(path, np.dstack([values, *opaque]))
+    images = fp.load_images(tmp_path / "set")
+    assert images.bits == bits
+    np.testing.assert_array_equal(images.images, [ramp, ramp // 8])
+    if bits == 12:
+        np.testing.assert_array_equal(
+            fp.load_images(tmp_path / "set", bits=14).images[0], ramp // 4
+        )
+        with pytest.raises(ValueError, match=r"bright.*reach 4,080, more than the 10 bits"):
+            fp.load_images(tmp_path / "set", bits=10)

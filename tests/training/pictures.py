@@ -75,7 +75,7 @@ def assert_same_run(first, second):
     """Both folders hold the same bits, apart from the time taken."""
     for name, fields in (
         ("best.pt", ["step", "weights"]),
-        ("last.pt", ["weights", "head", "adam"]),
+        ("last.pt", ["weights", "head", "optimizer"]),
     ):
         one, other = (torch.load(run / name) for run in (first, second))
         for field in fields:

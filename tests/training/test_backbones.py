@@ -24,6 +24,10 @@ def test_backbones_have_the_published_sizes(name, side, width, parameters):
     assert network(torch.rand(2, 3, side, side)).shape == (2, width)
 
 
+def test_a_size_may_be_one_side():
+    assert fp.build_backbone("fc60", 3, 32)(torch.rand(2, 3, 32, 32)).shape == (2, 60)
+
+
 def conv4_pair(channels, monkeypatch):
     monkeypatch.setattr(conv_block, "_PIXELS_AT_ONCE", 1000)  # several chunks, the last short
     torch.manual_seed(0)

@@ -53,3 +53,14 @@ def test_reproduce_prints_tables_or_json(as_json, tmp_path):
         assert "variance ratio" in shown.stdout
         assert "not swept" in shown.stdout
         assert "published" not in shown.stdout
+
+
+def test_extract_never_replaces_its_input(tmp_path):
+    patterns(each=4).save(data := tmp_path / "set.npz")
+    before, run = data.read_bytes(), tmp_path / "run"
+    assert command("train", data, "--out", run, "--episodes", 1).exit_code == 0
+    (tmp_path / "link.npz").symlink_to(data)
+    (tmp_path / "weights.npz").symlink_to(run / "best.pt")
+    for out in (data, tmp_path / "link.npz", tmp_path / "weights.npz"):
+        assert "is an input" in command("extract", run, data, "--out", out, "--overwrite").stderr
+    assert data.read_bytes() == before

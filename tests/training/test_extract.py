@@ -98,17 +98,23 @@ def test_images_are_normalised_as_a_timm_model_expects():
     images, module = patterns(each=1), Returning(lambda x: x)
     module.pretrained_cfg = {"mean": (0.1, 0.2, 0.3), "std": (0.5, 0.25, 2.0)}
     mean, std = torch.tensor(list(module.pretrained_cfg.values()))[..., None, None]
+    with pytest.raises(ValueError, match="pass size="):
+        fp.extract(module, images)
+    module.pretrained_cfg["input_size"] = (3, 24, 20)
+    assert fp.extract(module, images).dim == 3 * 24 * 20
     for normalize, expected in [(None, (floats(images) - mean) / std), ((0, 1), floats(images))]:
-        found = fp.extract(module, images, normalize=normalize).features
+        found = fp.extract(module, images, size=16, normalize=normalize).features
         torch.testing.assert_close(found, expected.flatten(1))
 
 
-def test_a_pretrained_hugging_face_model_needs_its_normalisation():
+def test_a_pretrained_hugging_face_model_needs_its_size_and_normalisation():
     images, module = patterns(each=1), Returning(lambda x: x)
     module.name_or_path = "someone/vit"
     with pytest.raises(ValueError, match="image_mean"):
-        fp.extract(module, images)
-    found = fp.extract(module, images, normalize=([0.5] * 3, [0.5] * 3)).features
+        fp.extract(module, images, size=16)
+    with pytest.raises(ValueError, match="someone/vit does not record the size"):
+        fp.extract(module, images, normalize="imagenet")
+    found = fp.extract(module, images, size=16, normalize=([0.5] * 3, [0.5] * 3)).features
     torch.testing.assert_close(found, 2 * floats(images).flatten(1) - 1)
 
 
@@ -121,3 +127,38 @@ def test_images_are_fitted_to_the_network_as_pillow_would():
     grey = fp.ImageSet(images.images[..., 0], images.labels)
     found = fp.extract(Returning(lambda x: x), grey).features
     torch.testing.assert_close(found, floats(grey).flatten(1).repeat(1, 3))
+
+
+def test_a_folder_without_classes_gives_an_unlabelled_bank_with_file_names(tmp_path):
+    root = write_folder(tmp_path / "set", patterns(each=4))
+    run = quick_run(root, tmp_path / "run")
+    whole, one = fp.extract(run, root), fp.extract(run, root / "c01")
+    assert whole.ids[4:8].tolist() == [f"c01/{number:04}.png" for number in range(4, 8)]
+    assert (one.has_labels, one.ids[0]) == (False, "0004.png")
+    torch.testing.assert_close(one.features, whole.features[4:8])
+
+
+def test_sixteen_bit_images_are_read_at_the_depth_that_the_run_had(tmp_path):
+    images = patterns(each=4)
+    for number, (pixels, label) in enumerate(
+        zip(images.images.numpy(), images.labels, strict=True)
+    ):
+        (folder := tmp_path / "set" / f"c{label}").mkdir(parents=True, exist_ok=True)
+        grey = pixels[..., 0].astype(np.uint16) * (16 if label else 1)  # c0 is dark
+        Image.fromarray(grey).save(folder / f"{number}.png")
+    run = quick_run(tmp_path / "set", tmp_path / "run")
+    assert run.recipe.bits == 12
+    dark = fp.extract(run, tmp_path / "set" / "c0").features
+    torch.testing.assert_close(dark, fp.extract(run, tmp_path / "set").features[:4])
+
+
+@pytest.mark.parametrize("newer_flags", [False, True])
+def test_cudnn_keeps_all_of_float32_and_is_then_left_as_it_was(newer_flags, monkeypatch):
+    cudnn, seen = torch.backends.cudnn, set()
+    if newer_flags:
+        monkeypatch.setattr(cudnn.rnn, "fp32_precision", "ieee")
+    before = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
+    fp.extract(Returning(lambda x: seen.add(cudnn.allow_tf32) or x), patterns(each=1))
+    assert seen == {False}
+    assert (cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision) == before
+    assert newer_flags or cudnn.allow_tf32

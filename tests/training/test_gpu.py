@@ -13,7 +13,6 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture
 def exact(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
 
 

@@ -28,7 +28,7 @@ class Killed(BaseException):
     "options",
     [
         {"shots": [1, 2], "episodes": 7, "validate_every": 3, "halve_every": 2},
-        {"method": "baseline++", "halve_every": 1},
+        {"method": "baseline++", "optimizer": "sgd", "schedule": "cosine", "weight_decay": 0.1},
     ],
     ids=["protonet", "baseline++"],
 )
@@ -66,7 +66,7 @@ def test_a_killed_command_resumes_to_the_same_bits(tmp_path):
             time.sleep(0.002)
         child.kill()
     assert torch.load(out / "last.pt")["step"] < 30
-    (out / ".last.pt.0000.partial").touch()
+    (out / ".last.pt.00000000.partial").write_text("as a system with no unnamed files leaves")
     fp.train(data, out, resume=True, device="cpu")
     fp.train(data, tmp_path / "whole", **options)
     assert_same_run(out, tmp_path / "whole")
@@ -79,6 +79,12 @@ def test_a_finished_run_can_be_made_longer(tmp_path):
     quick_run(images, tmp_path / "parts", episodes=3, validate_every=3)
     quick_run(images, tmp_path / "parts", episodes=6, resume=True)
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
+
+
+def test_a_cosine_run_keeps_its_length(tmp_path):
+    quick_run(patterns(), tmp_path, schedule="cosine", episodes=2)
+    with pytest.raises(ValueError, match="it has episodes=2, not 4"):
+        quick_run(patterns(), tmp_path, episodes=4, resume=True)
 
 
 def test_an_old_run_is_never_overwritten(tmp_path):

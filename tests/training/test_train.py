@@ -8,8 +8,8 @@ from torch import nn
 
 import fastproto as fp
 from fastproto.embedding.hardware import working_on
+from fastproto.training.defaults import choose_recipe
 from fastproto.training.objectives import Classification, CosineHead
-from fastproto.training.recipe import choose_recipe
 from fastproto.training.trainer import Trainer
 from training.pictures import Perceptron, floats, patterns, plain_conv4, quick_run
 
@@ -39,15 +39,39 @@ def test_each_method_learns_what_carries_over_to_new_classes(options, hardware, 
     assert after > 0.9
 
 
-def test_steps_are_those_of_a_plain_loop():
+@pytest.mark.parametrize(
+    ("options", "optimize"),
+    [
+        ({"halve_every": 2}, functools.partial(torch.optim.Adam, lr=1e-3)),
+        (
+            {"halve_every": 2, "optimizer": "adamw", "weight_decay": 20},
+            functools.partial(torch.optim.AdamW, lr=1e-3, weight_decay=20),
+        ),
+        (
+            {"schedule": "cosine", "optimizer": "sgd", "learning_rate": 1e-4, "weight_decay": 100},
+            functools.partial(torch.optim.SGD, lr=1e-4, momentum=0.9, weight_decay=100),
+        ),
+    ],
+    ids=["adam", "adamw", "sgd"],
+)
+def test_steps_are_those_of_a_plain_loop(options, optimize):
     images = patterns(val=0, test=0)
-    options = {"ways": 4, "shots": [1, 3], "queries": 3, "halve_every": 2, "precision": "float32"}
+    options = options | {
+        "ways": 4,
+        "shots": [1, 3],
+        "queries": 3,
+        "episodes": 5,
+        "precision": "float32",
+    }
     with working_on(CPU):
         trainer = Trainer(choose_recipe(images, CPU, options), images, CPU)
         plain = plain_conv4(trainer.encoder.backbone, 3).double()
         found = [trainer.step(step).tolist() for step in range(5)]
-    optimizer = torch.optim.Adam(plain.parameters(), 1e-3)
-    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
+    optimizer = optimize(plain.parameters())
+    if "schedule" in options:
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 5)
+    else:
+        schedule = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
     sampler = fp.EpisodeSampler(images.labels, ways=4, shots=[1, 3], queries=3, episodes=5)
     for rows, scores in zip(sampler, found, strict=True):
         features, targets = plain(floats(images)[rows].double()), torch.arange(12) // 3
@@ -128,6 +152,13 @@ def test_defaults_fit_the_data_and_progress_is_shown(tmp_path, capsys):
         ({"method": "baseline", "ways": 3}, ValueError, "it has no ways"),
         ({"method": "baseline", "batch_size": 97}, ValueError, "more than the 96 images"),
         ({"learning_rate": float("nan")}, ValueError, "learning_rate must be positive"),
+        ({"optimizer": "lion"}, ValueError, "optimizer must be one of"),
+        ({"momentum": 0.9}, ValueError, "adam has no momentum"),
+        ({"optimizer": "sgd", "momentum": 1}, ValueError, "momentum must be below 1"),
+        ({"weight_decay": -1}, ValueError, "weight_decay must be zero or positive"),
+        ({"schedule": "cosine", "halve_every": 5}, ValueError, "has no halve_every"),
+        ({"init": "no/such/run"}, FileNotFoundError, "no/such/run"),
+        ({"init": nn.Flatten()}, TypeError, "init must be a run"),
         ({"precision": "float16"}, ValueError, "precision must be"),
         ({"normalize": (0.5, 0)}, ValueError, "normalize must be"),
         ({"augment": "no"}, TypeError, "True or False"),
@@ -211,3 +242,15 @@ def test_the_encoder_compiles_as_one_graph_and_takes_the_same_steps(tmp_path, mo
         for on in (False, True)
     )
     assert compiled["loss"] == pytest.approx(eager["loss"], rel=1e-3)
+
+
+@pytest.mark.parametrize("method", ["protonet", "baseline", "baseline++"])
+def test_the_default_device_changes_nothing(method, tmp_path):
+    def features(out):
+        quick_run(images, out, method=method)
+        return fp.extract(out, images, device="cpu").features
+
+    images = patterns(each=4)
+    with torch.device("meta"):
+        found = features(tmp_path / "meta")
+    assert torch.equal(found, features(tmp_path / "plain"))

@@ -7,10 +7,12 @@ from typing import Any
 from fastproto.data.bank import FeatureBank
 from fastproto.data.stats import class_stats
 from fastproto.embedding.datasets import conventions_of
+from fastproto.episodes.sizes import fit_defaults
 from fastproto.evaluation.comparison import compare
 from fastproto.evaluation.theory import intrinsic_dim, variance_ratio
 from fastproto.results.report import Report, percent
-from fastproto.training.recipe import Recipe, class_sizes, describe_shots
+from fastproto.training.defaults import class_sizes
+from fastproto.training.recipe import Recipe, describe_shots
 from fastproto.training.studies.lab import Lab, Scores
 from fastproto.training.studies.published import CAO
 from fastproto.training.studies.tables import (
@@ -29,8 +31,9 @@ DIMS, RHOS = (10, 20, 30, 40, 60, 120, 240), (0.0, 0.001, 0.01, 0.1, 1.0)
 def run_study(lab: Lab, shots: tuple[int, ...] | None) -> Study:
     usual = conventions_of(lab.images)
     if shots is None:
-        room = class_sizes(lab.images, "train")[0][0] - lab.options.get("queries", 1)
-        shots = tuple({max(1, min(shot, room)) for shot in (1, 5, usual.test_shots)})
+        smallest, queries = class_sizes(lab.images, "train")[0][0], lab.options.get("queries")
+        most, _ = fit_defaults(smallest, usual.test_shots, usual.queries, queries=queries)
+        shots = tuple({1, min(5, most), most})
     # The ablation and the sweep use the training shot that the paper settles on.
     chosen = usual.shots if usual.shots in shots else median_low(shots)
     schedules = [*sorted(shots), range(min(shots), max(shots) + 1)]

@@ -5,7 +5,8 @@ from typing import Any
 from fastproto.data.bank import FeatureBank
 from fastproto.evaluation.comparison import compare
 from fastproto.results.report import Report
-from fastproto.training.recipe import BATCH_OPTIONS, EPISODIC_OPTIONS, Recipe, describe_shots
+from fastproto.training.defaults import BATCH_OPTIONS, EPISODIC_OPTIONS
+from fastproto.training.recipe import Recipe, describe_shots
 from fastproto.training.studies.lab import Lab, Scores
 from fastproto.training.studies.published import HOU_SATO, HOU_SATO_SETS
 from fastproto.training.studies.tables import (

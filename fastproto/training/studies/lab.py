@@ -1,7 +1,7 @@
 """Training and scoring a study's networks, each only once."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -12,15 +12,10 @@ from fastproto import __version__
 from fastproto.embedding.datasets import conventions_of
 from fastproto.embedding.images import ImageSet
 from fastproto.io.atomic import atomic_write
+from fastproto.training.defaults import choose_recipe, class_sizes
 from fastproto.training.extraction import extract
 from fastproto.training.loop import train
-from fastproto.training.recipe import (
-    Recipe,
-    choose_recipe,
-    class_sizes,
-    describe_shots,
-    given_options,
-)
+from fastproto.training.recipe import Recipe, describe_shots, given_options
 from fastproto.training.validation import fitted_protocol
 from fastproto.utils.distributed import on_first_rank
 
@@ -50,7 +45,7 @@ class Lab:
         shared = {name: value for name, value in self.options.items() if name not in without}
         return choose_recipe(self.images, self.device, shared | options)
 
-    def protocol(self, part: str, shots: Iterable[int]) -> dict[str, Any]:
+    def protocol(self, part: str, shots: Sequence[int]) -> dict[str, Any]:
         """Return the arguments of `evaluate` for one part's classes."""
         usual = conventions_of(self.images)
         turns = 4 if self.options.get("rotations", usual.rotations) else 1

@@ -16,7 +16,8 @@ from fastproto.utils.checks import shot_counts, whole_number
 from fastproto.utils.distributed import choose_device, join_torchrun, spread
 
 STUDIES = {"cao": (cao.run_study, "conv4"), "hou-sato": (hou_sato.run_study, "resnet18")}
-_OPTIONS = tuple(name for name in OPTIONS if name not in ("method", "backbone", "shots", "seed"))
+_STUDY_SETS = ("method", "backbone", "init", "shots", "seed")
+_OPTIONS = tuple(name for name in OPTIONS if name not in _STUDY_SETS)
 
 
 def reproduce(
@@ -47,6 +48,15 @@ def reproduce(
         test_episodes: how many to score each on.
         compile, device, progress: as for `train`.
         options: further settings of `train`, such as `episodes` or `epochs`.
+
+    Returns:
+        The study, which prints as its tables.
+
+    Raises:
+        ValueError: the images cannot meet the options. Nothing has then been trained.
+
+    Example:
+        >>> print(fp.reproduce("cao", "omniglot", out="runs/omniglot"))
     """
     if study not in STUDIES:
         raise ValueError(f"study must be one of {tuple(STUDIES)}, not {study!r}")
@@ -57,7 +67,9 @@ def reproduce(
     run_study, usual_backbone = STUDIES[study]
     target = choose_device(device)
     join_torchrun(target)
-    images = load_images(data, root=root, size=options.get("size"), progress=progress)
+    images = load_images(
+        data, root=root, size=options.get("size"), bits=options.get("bits"), progress=progress
+    )
     lab = Lab(
         images.with_held_out_classes(),
         Path(out),

@@ -1,0 +1,1 @@
+"""Pretrained models from Hugging Face, each read as its authors document."""
