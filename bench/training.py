@@ -1,13 +1,21 @@
-"""Time Conv-4's training, extraction and decoding against plain float32 PyTorch and Pillow.
+"""Time Conv-4's training and extraction, and decoding, against tuned PyTorch and Pillow.
 
-The plain loops have their images on the device as floats and their batches drawn beforehand, and
-do not augment, so the ratios err low. Compilation and warm-up are not timed.
+Both sides have one precision and neither augments. "tuned" is channels-last, pools before the ReLU,
+and has a fused Adam, or for extraction its batch norms folded into the convolutions; "compiled" is
+that under torch.compile; "usual" is the network and the loop as papers' code has them. The rivals
+find their images on the device as floats. Compilation and warm-up are not timed.
+
+The default cases are in float32. `--only "*"` adds mixed shots, 84-pixel episodes and, where the
+hardware has it, bfloat16.
 """
 
+import copy
 import functools
 import os
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -15,22 +23,22 @@ from unittest import mock
 import numpy as np
 import torch
 import torch.nn.functional as F
-from common import Contest, argument_parser, chosen, hold, show
-from PIL import Image
+from common import Contest, argument_parser, chosen, hold, require, show
+from PIL import Image, ImageOps
 from timing import Job
 from torch import Tensor, nn
 
 import fastproto as fp
-from fastproto.embedding.encoder import Encoder
-from fastproto.embedding.extraction import encode_images
-from fastproto.embedding.feed import ImageFeed
-from fastproto.embedding.hardware import working_on
+from fastproto.embedding.hardware import autocast, fastest_precision, working_on
+from fastproto.training.defaults import choose_recipe
 from fastproto.training.graphs import WARM_UP_CALLS
-from fastproto.training.recipe import choose_recipe
+from fastproto.training.runs import Run
 from fastproto.training.trainer import Trainer
 from fastproto.utils.distributed import choose_device
 
-Race = tuple[str, int, Job, Job]  # the unit, how many a job does, the plain job, and ours
+DEFAULT_CASES = ["protonet-28", "baseline-84", "extract-28", "decode"]
+CALLS = ("protonet", "baseline", "extract")  # suite.py's
+TOLERANCE = {"float32": 1e-3, "bfloat16": 5e-2}
 
 
 def random_images(side: int, channels: int, classes: int = 64, each: int = 30) -> fp.ImageSet:
@@ -39,22 +47,34 @@ def random_images(side: int, channels: int, classes: int = 64, each: int = 30) -
     return fp.ImageSet(pixels, np.arange(len(pixels)) // each, split=["train"] * classes)
 
 
-def plain_conv4(like: nn.Module, channels: int, device: torch.device) -> nn.Module:
-    """Return Snell's Conv-4 as it is usually written, with the weights of ours."""
+def plain_conv4(like: nn.Module, tuned: bool) -> nn.Sequential:
+    """Return Snell's Conv-4 from torch's own layers, with the weights of ours."""
     layers: list[nn.Module] = []
-    for inputs in (channels, 64, 64, 64):
-        layers += [nn.Conv2d(inputs, 64, 3, padding=1), nn.BatchNorm2d(64)]
-        layers += [nn.ReLU(), nn.MaxPool2d(2)]
-    network = nn.Sequential(*layers, nn.Flatten())
-    network.load_state_dict(
-        dict(zip(network.state_dict(), like.state_dict().values(), strict=True))
-    )
-    return network.to(device)
+    for block in copy.deepcopy(like)[:4]:
+        last = [nn.MaxPool2d(2), nn.ReLU(inplace=True)] if tuned else [nn.ReLU(), nn.MaxPool2d(2)]
+        layers += [block.conv, block.norm, *last]
+    return nn.Sequential(*layers, nn.Flatten()).to(memory_format=layout(tuned))
 
 
-def as_floats(images: fp.ImageSet, device: torch.device) -> Tensor:
+def layout(tuned: bool) -> torch.memory_format:
+    return torch.channels_last if tuned else torch.contiguous_format
+
+
+def as_floats(images: fp.ImageSet, device: torch.device, tuned: bool) -> Tensor:
     pixels = images.images.permute(0, 3, 1, 2)
-    return pixels.to(device, torch.float32, memory_format=torch.contiguous_format) / 255
+    return pixels.to(device, torch.float32, memory_format=layout(tuned)).div_(255)
+
+
+def compiled(network: nn.Module, device: torch.device) -> Callable[[Tensor], Tensor]:
+    options = {"triton.cudagraphs": device.type == "cuda"}
+    return torch.compile(network, dynamic=False, options=options)
+
+
+def freezing() -> AbstractContextManager[object]:
+    """Let the compiler treat the weights as constants, which it then packs and fuses."""
+    from torch._inductor import config
+
+    return config.patch(freezing=True)
 
 
 def plain_episode_loss(features: Tensor, ways: int, queries: int) -> Tensor:
@@ -71,108 +91,189 @@ def even_steps(trainer: Trainer, count: int) -> list[int]:
 
 
 def training(
-    side: int, channels: int, cpu_steps: int, device: torch.device, **options: Any
-) -> Race:
-    images = random_images(side, channels)
-    recipe = choose_recipe(images, device, options)
-    trainer = Trainer(recipe, images, device)
+    side: int, channels: int, cpu_steps: int, args: Any, precision: str = "float32", **options: Any
+) -> Contest:
+    torch.compiler.reset()
+    images, device = random_images(side, channels), choose_device(args.device)
+    recipe = choose_recipe(images, device, options | {"precision": precision, "augment": False})
+    trainer = Trainer(recipe, images, device, compile=None if args.compile else False)
     steps = even_steps(trainer, cpu_steps if device.type == "cpu" else 100)
     batches = [[part.to(device) for part in trainer.objective.batch(step)] for step in steps]
-    floats = as_floats(images, device)
-    network = plain_conv4(trainer.encoder.backbone, channels, device)
-    if recipe.shots is None:
-        network.append(nn.Linear(trainer.encoder.feature_width(), 64, device=device))
-        plain_loss: Callable[..., Tensor] = F.cross_entropy
-    else:
-        plain_loss = functools.partial(plain_episode_loss, ways=recipe.ways, queries=recipe.queries)
-    optimizer = torch.optim.Adam(network.parameters(), 1e-3)
+    start = (
+        copy.deepcopy(trainer.encoder.backbone),
+        copy.deepcopy(getattr(trainer.objective, "head", None)),
+    )
 
-    def plain() -> list[float]:
-        losses = []
-        for rows, *targets in batches:
-            optimizer.zero_grad()
-            loss = plain_loss(network(floats[rows]), *targets)
-            loss.backward()
-            optimizer.step()
-            losses.append(loss.detach())
-        return torch.stack(losses).tolist()
+    def rival(name: str) -> Job:
+        tuned, head = name != "usual", copy.deepcopy(start[1])
+        network, floats = plain_conv4(start[0], tuned), as_floats(images, device, tuned)
+        weights = [*network.parameters(), *(head.parameters() if head else ())]
+        optimizer = torch.optim.Adam(weights, 1e-3, fused=tuned or None)
+        forward = compiled(network, device) if name == "compiled" else network
 
-    def ours() -> list[float]:
-        return torch.stack([trainer.step(step) for step in steps])[:, 0].tolist()
+        def run() -> list[float]:
+            losses = []
+            for rows, *targets in batches:
+                optimizer.zero_grad()
+                with autocast(device, precision):
+                    features = forward(floats[rows]).float()
+                if head:
+                    loss = F.cross_entropy(head(features), *targets)
+                else:
+                    loss = plain_episode_loss(features, recipe.ways, recipe.queries)
+                loss.backward()
+                optimizer.step()
+                losses.append(loss.detach())
+            return torch.stack(losses).tolist()
 
-    expected, found = plain()[0], ours()[0]
-    if recipe.shots is not None:  # the same weights and episode
-        np.testing.assert_allclose(found, expected, 1e-3 if recipe.precision == "float32" else 5e-2)
-    for _ in range(WARM_UP_CALLS if device.type == "cuda" else 0):  # until each shot has its graph
-        ours()
-    if recipe.batch_size:
-        return "images", len(steps) * recipe.batch_size, plain, ours
-    return "episodes", len(steps), plain, ours
+        return exactly(run, device)
 
+    ours = exactly(lambda: torch.stack([trainer.step(s) for s in steps])[:, 0].tolist(), device)
 
-def extraction(side: int, channels: int, cpu_images: int, device: torch.device) -> Race:
-    images = random_images(side, channels, each=cpu_images // 64 if device.type == "cpu" else 300)
-    backbone = fp.build_backbone("conv4", channels, images.size)
-    network, floats = plain_conv4(backbone, channels, device).eval(), as_floats(images, device)
-    encoder = Encoder(backbone, images.size, channels, None, channels_last=True).to(device)
-    feed = ImageFeed(images.images, images.rows("all"), device, reused=False)
+    def rivals(losses: list[float]) -> dict[str, Job]:
+        jobs = {name: rival(name) for name in ["usual", "tuned", *["compiled"] * args.compile]}
+        for name, job in jobs.items():  # from the same weights, on the same images
+            require(np.isclose(job()[0], losses[0], TOLERANCE[precision]), f"{name}'s first loss")
+        for _ in range(WARM_UP_CALLS if device.type == "cuda" else 0):  # until each has its graph
+            for job in (ours, *jobs.values()):
+                job()
+        return jobs
 
-    @torch.no_grad()
-    def plain() -> Tensor:
-        return torch.cat([network(batch) for batch in floats.split(256)]).cpu()
-
-    ours = functools.partial(encode_images, encoder, feed)
-    torch.testing.assert_close(ours(), plain(), rtol=1e-2, atol=1e-3)  # cuDNN uses tf32
-    return "images", len(images), plain, ours
+    work = f"batches of {recipe.batch_size}" if recipe.batch_size else f"{recipe.ways}-way episodes"
+    return Contest(
+        f"{len(steps)} {work}, {side}x{side}x{channels}, {precision}", {"torch": ours}, rivals
+    )
 
 
-def decoding(folder: Path, cached: bool, device: torch.device) -> Race:
-    """Photograph-like JPEGs of ImageNet's usual 500 x 375, down to 84 x 84."""
-    root, rng = folder / "photographs", np.random.default_rng(0)
-    paths = [root / f"class{number % 4}" / f"{number}.jpg" for number in range(400)]
-    for path in paths if not root.exists() else ():
+def exactly(job: Job, device: torch.device) -> Job:
+    """Give a job the settings that fastproto runs with: cuDNN tuned, and no TF32."""
+
+    def run() -> object:
+        with working_on(device):
+            return job()
+
+    return run
+
+
+def extraction(
+    side: int, channels: int, cpu_images: int, args: Any, precision: str = "float32"
+) -> Contest:
+    torch.compiler.reset()
+    device = choose_device(args.device)
+    images = random_images(
+        side, channels, each=max(2, cpu_images // 64) if device.type == "cpu" else 300
+    )
+    backbone = fp.build_backbone("conv4", channels, side).to(device).eval()
+    run = Run(Path(), choose_recipe(images, device, {}), backbone, 0, None, {})
+
+    def rival(name: str) -> Job:
+        tuned = name != "usual"
+        network, floats = plain_conv4(backbone, tuned).eval(), as_floats(images, device, tuned)
+        for place in range(0, 16, 4) if tuned else ():
+            conv, norm = network[place : place + 2]
+            network[place], network[place + 1] = (
+                nn.utils.fuse_conv_bn_eval(conv, norm),
+                nn.Identity(),
+            )
+        # On a CPU, batches that stay in the cache; a power of two leaves one shape to compile.
+        size = (64 if side < 48 else 8) if tuned and device.type == "cpu" else 256
+        forward = compiled(network, device) if name == "compiled" else network
+
+        @torch.no_grad()
+        def features() -> Tensor:
+            with autocast(device, precision), freezing():
+                return torch.cat(
+                    [forward(x).to(torch.float32, copy=True) for x in floats.split(size)]
+                ).cpu()
+
+        return exactly(features, device)
+
+    def ours() -> Tensor:
+        return fp.extract(run, images, precision=precision, device=device, progress=False).features
+
+    def rivals(found: Tensor) -> dict[str, Job]:
+        jobs = {name: rival(name) for name in ["usual", "tuned", *["compiled"] * args.compile]}
+        for name, job in jobs.items():
+            error = (job() - found).abs().max() / found.abs().max()
+            require(error < TOLERANCE[precision], f"features against {name}'s")
+        return jobs
+
+    return Contest(
+        f"{len(images)} of {side}x{side}x{channels}, {precision}", {"torch": ours}, rivals
+    )
+
+
+def write_photographs(root: Path, count: int) -> list[Path]:
+    """Write JPEGs of ImageNet's usual 500 x 375, in four class folders."""
+    rng = np.random.default_rng(0)
+    paths = [root / f"class_{'abcd'[4 * n // count]}" / f"{n:05}.jpg" for n in range(count)]
+    for path in paths:
         path.parent.mkdir(parents=True, exist_ok=True)
         coarse = Image.fromarray(rng.integers(256, size=(90, 120, 3), dtype=np.uint8))
         coarse.resize((500, 375)).save(path, quality=90)
+    return paths
 
-    def plain() -> np.ndarray:
-        return np.stack([Image.open(path).convert("RGB").resize((84, 84)) for path in paths])
+
+def decoding(folder: Path, args: Any) -> Contest:
+    """The first load of a folder, which also fills the cache."""
+    paths = write_photographs(folder / "photographs", 200)
+
+    def decode(path: Path, tuned: bool = True) -> Image.Image:
+        image = Image.open(path)
+        if tuned:
+            image.draft(None, (168, 168))
+        return ImageOps.fit(image.convert("RGB"), (84, 84), Image.Resampling.BICUBIC)
+
+    def threaded() -> np.ndarray:
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            return np.stack(list(pool.map(decode, paths)))
 
     def ours() -> fp.ImageSet:
-        cache = str(folder / "cache") if cached else tempfile.mkdtemp(dir=folder)
-        with mock.patch.dict(os.environ, FASTPROTO_CACHE=cache):
-            return fp.load_images(root, progress=False)
+        with mock.patch.dict(os.environ, FASTPROTO_CACHE=tempfile.mkdtemp(dir=folder)):
+            return fp.load_images(folder / "photographs", progress=False)
 
-    assert ours().images.shape == plain().shape
-    return "images", len(paths), plain, ours
+    def rivals(images: fp.ImageSet) -> dict[str, Job]:
+        require(np.array_equal(images.images, threaded()), "the pixels")
+        return {"usual": lambda: np.stack([decode(x, False) for x in paths]), "tuned": threaded}
+
+    return Contest(f"{len(paths)} JPEGs to 84x84", {"folder": ours}, rivals)
 
 
-def cases(folder: Path) -> dict[str, Callable[[torch.device], Race]]:
+def drawn_contest(call: str, draw: Any, args: Any) -> Contest:
+    """Return one of CALLS at a shape from suite.py's `Draw`."""
+    side, channels = draw(22, 32, 64), (1, 3, 3)[draw.place]
+    if call == "extract":
+        return extraction(side, channels, draw(100, 500, 1000), args)
+    if call == "baseline":
+        return training(side, channels, 4, args, method="baseline")
+    episode = {"ways": draw(3, 12, 20), "shots": draw(1, 3, 5), "queries": draw(2, 5, 10)}
+    return training(side, channels, 2, args, **episode)
+
+
+def cases(folder: Path, device: torch.device) -> dict[str, Callable[[Any], Contest]]:
     omniglot, mini = {"ways": 60, "queries": 5}, {"ways": 20, "queries": 15}
-    return {
+    networks = {
         "protonet-28": functools.partial(training, 28, 1, 3, shots=1, **omniglot),
         "protonet-28-mixed": functools.partial(training, 28, 1, 5, shots=range(1, 6), **omniglot),
         "protonet-84": functools.partial(training, 84, 3, 1, shots=5, **mini),
-        "protonet-84-mixed": functools.partial(training, 84, 3, 2, shots=range(1, 11), **mini),
         "baseline-84": functools.partial(training, 84, 3, 6, method="baseline"),
         "extract-28": functools.partial(extraction, 28, 1, 2048),
         "extract-84": functools.partial(extraction, 84, 3, 256),
-        "decode": functools.partial(decoding, folder, False),
-        "decode-cached": functools.partial(decoding, folder, True),
     }
-
-
-def contest(prepare: Callable[[torch.device], Race], device: torch.device) -> Contest:
-    unit, count, plain, ours = prepare(device)
-    return Contest(f"{count} {unit}", {"torch": ours}, lambda _: {"plain": plain})
+    halved = {
+        f"{name}-bfloat16": functools.partial(make, precision="bfloat16")
+        for name, make in networks.items()
+        if fastest_precision(device) == "bfloat16"
+    }
+    return networks | halved | {"decode": functools.partial(decoding, folder)}
 
 
 def main() -> None:
     args, rows = argument_parser(__doc__).parse_args(), []
     device = choose_device(args.device)
-    with tempfile.TemporaryDirectory() as folder, working_on(device):
-        for name, prepare in chosen(cases(Path(folder)), args.only).items():
-            rows += hold(name, contest(prepare, device), device, budget=6)
+    with tempfile.TemporaryDirectory() as folder:
+        for name, make in chosen(cases(Path(folder), device), args.only or DEFAULT_CASES).items():
+            rows += hold(name, make(args), device, budget=2)
     show(rows, args)
 
 
