@@ -262,8 +262,9 @@ def test_a_labels_file_is_joined_by_id(tmp_path, name):
         (KEYED.replace({"id": {100: 103}}).to_csv(), "has '103' twice"),
         ("\n".join(["intent", *NAMES[1:]]), "may be a header"),
         ("\n".join(["7", *NAMES]), "19 labels, but the features have 18 rows"),
+        (KEYED[["id"]].to_csv(index=False), "labels were not found"),
     ],
-    ids=range(4),
+    ids=range(5),
 )
 def test_labels_that_cannot_be_matched(tmp_path, text, message):
     np.savez(tmp_path / "rows.npz", features=ROWS, ids=IDS)

@@ -248,6 +248,7 @@ def test_other_encodings_are_named(tmp_path, encoding):
 def test_one_label_in_two_spellings(tmp_path):
     bank = load(tmp_path, with_columns(label=["1", "1.0", "01"] * 12))
     assert (bank.classes.tolist(), bank.counts.tolist()) == (["1", "01"], [24, 12])
+    assert len(load(tmp_path, with_columns(label=["é a", "e\u0301\xa0a"] * 18)).classes) == 1
 
 
 def rows_of(tmp_path, text, *columns, **options):
@@ -260,6 +261,8 @@ def rows_of(tmp_path, text, *columns, **options):
     [
         ("a,b\n1.5,2\n", [[1.5, 2]]),
         ("1.5,2.5\n", [[1.5, 2.5]]),
+        ("1.5,2.5,class\n3.5,4.5,class\n", [[1.5, 2.5], [3.5, 4.5]]),
+        ("NO,Val,label\n1.5,2.5,a\n", [[1.5, 2.5]]),
         ("0,0,0,0\n1.5,2,3,4\n", [[0, 0, 0, 0], [1.5, 2, 3, 4]]),
         ("0,1,3,4\n1.5,2,3,4\n,,,\n", [[1.5, 2, 3, 4]]),
         ("a,label,b\n1.5,0,2\n", [[1.5, 2]]),

@@ -13,6 +13,7 @@ from fastproto.io.limits import require_room
 from fastproto.io.names import label_key
 from fastproto.io.vocabulary import NUMBER, VECTOR
 
+_TEXT = (pa.string().id, pa.large_string().id)
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-"}
 _FLAGS = {"false": 0.0, "true": 1.0, "no": 0.0, "yes": 1.0}
 _PLAIN_NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
@@ -20,8 +21,8 @@ _WRAPPERS = r"\b(dtype|device|grad_fn|requires_grad|shape)=.*|[A-Za-z_][\w.]*\(|
 
 
 def _is_number(kind: pa.DataType) -> bool:
-    tests = pa.types.is_floating, pa.types.is_integer, pa.types.is_decimal, pa.types.is_boolean
-    return any(test(kind) for test in tests)
+    is_whole = pa.types.is_integer(kind) or pa.types.is_boolean(kind)
+    return is_whole or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
 
 
 def _is_list(kind: pa.DataType) -> bool:
@@ -33,7 +34,7 @@ def to_numpy(values: pa.ChunkedArray) -> np.ndarray:
     if values.null_count or not (
         pa.types.is_floating(values.type) or pa.types.is_integer(values.type)
     ):
-        is_text = values.type in (pa.string(), pa.large_string())
+        is_text = values.type.id in _TEXT
         return np.array(values.to_pylist(), object) if is_text else values.to_numpy()
     return np.from_dlpack(values.chunk(0) if values.num_chunks == 1 else values.combine_chunks())
 
@@ -48,7 +49,7 @@ class Column:
         elif pa.types.is_dictionary(kind):
             values = values.cast(kind.value_type)
         self.name, self.values, self.decimal = name, values, decimal
-        self.is_text = values.type in (pa.string(), pa.large_string())
+        self.is_text = values.type.id in _TEXT
 
     @cached_property
     def kind(self) -> Literal["number", "vector", "text", "other"]:
@@ -91,7 +92,9 @@ class Column:
         """Whether it holds numbers with fractions."""
         if self.kind != "number":
             return False
-        if pa.types.is_floating(self.values.type) and (self.values[0].as_py() or 0) % 1 > 0:
+        if pa.types.is_floating(self.values.type) and any(
+            (self.values[row].as_py() or 0) % 1 > 0 for row in (0, -1)
+        ):
             return True  # most columns end here
         return bool((self.numbers != np.floor(self.numbers))[~np.isnan(self.numbers)].any())
 

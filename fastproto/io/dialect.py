@@ -38,13 +38,9 @@ def usual_width(records: list[Record]) -> tuple[int, int]:
 def find_separator(data: memoryview) -> str:
     """Return the separator that gives the most rows one width. Spaces can only part numbers."""
     lines = [cells[0] for cells, _ in first_records(data, NO_SEPARATOR, False)]
-    is_list = re.fullmatch(r"\[[^\]]*\]+", lines[-1])
-    if is_list or (
-        lines[0].isidentifier()
-        and meaning(lines[0]) == "features"
-        and all(map(VECTOR.match, lines[1:]))
-    ):
-        return NO_SEPARATOR
+    is_named = lines[0].isidentifier() and meaning(lines[0]) == "features"
+    if re.fullmatch(r"\[[^\]]*\]+", lines[-1]) or (is_named and all(map(VECTOR.match, lines[1:]))):
+        return NO_SEPARATOR  # a list on each line
     shapes = {mark: usual_width(first_records(data, mark, mark != "\t")) for mark in "\t;|,"}
     if rows := {mark: count for mark, (width, count) in shapes.items() if width > 1}:
         return max(rows, key=rows.__getitem__)
@@ -83,28 +79,34 @@ def _is_header(cells: list[str], below: list[list[str]]) -> bool:
     cells = [""] * (len(below[-1]) - len(cells)) + cells if below else cells  # R's row names
     places = [c for c, cell in enumerate((below or [cells])[-1]) if is_value(cell)]
     numbers = [c for c in places if is_value(cells[c])]
-    if 2 * len(numbers) <= len(places) or _has_names(cells):
+    words = {cell for cell in cells if cell and not is_value(cell)}
+    if 2 * len(numbers) <= len(places):
         return True
-    if any(cell and cell in row for cell in set(cells) if not is_value(cell) for row in below):
+    if any(words.intersection(row) for row in below):
         return False
     own, *others = ([row[c] for c in numbers if c < len(row)] for row in (cells, *below))
-    if len(own) > 1 and own in ([str(base + n) for n in range(len(own))] for base in (0, 1)):
-        return True  # pandas numbers the columns that have no names
-    is_whole, rises = (
-        bool(others) and len(set(own)) == len(own) > 1 and test(own) and not any(map(test, others))
-        for test in (lambda row: "".join(row).isdecimal(), _rises)
-    )
-    if (is_whole and len(own) >= 4) or (rises and len(own) >= 8):
+    counting = ([str(base + n) for n in range(len(own))] for base in (0, 1))  # as pandas names them
+    if _has_names(cells) or (len(own) > 1 and own in counting):
         return True
-    if is_whole or (rises and len(own) >= 4 and "".join(own).isdecimal()):
-        raise ValueError(
-            f"its first row, {', '.join(cells)}, may be a header or data; "
-            "give header=True or False (--header, --no-header)"
-        )
+    are_distinct = others and len(set(own)) == len(own)
+    # So many numbers could not be alone in being whole, or in rising, by chance.
+    for test, enough in ((_are_whole, 4), (_rise, 8)):
+        is_odd = are_distinct and test(own) and not any(map(test, others))
+        if is_odd and len(own) >= enough:
+            return True
+        if is_odd and _are_whole(own) and len(own) >= enough / 2:
+            raise ValueError(
+                f"its first row, {', '.join(cells)}, may be a header or data; "
+                "give header=True or False (--header, --no-header)"
+            )
     return False
 
 
-def _rises(cells: list[str]) -> bool:
+def _are_whole(cells: list[str]) -> bool:
+    return "".join(cells).isdecimal()
+
+
+def _rise(cells: list[str]) -> bool:
     values = (float(cell) if re.fullmatch(r"\d+\.?\d*", cell) else -1 for cell in cells)
     return all(0 <= a < b for a, b in pairwise(values))
 

@@ -13,7 +13,7 @@ from fastproto.io.formats import DELIMITED, has_suffix, read_contents
 from fastproto.io.frames import as_arrow, is_table, plain_matrix
 from fastproto.io.layouts import BankArrays, Choices
 from fastproto.io.limits import reading, require_room
-from fastproto.io.named_arrays import from_object, shape_of
+from fastproto.io.named_arrays import from_object, is_column, shape_of
 
 
 def is_path(given: Any) -> bool:
@@ -94,12 +94,7 @@ def per_row(given: Any, rows: int, keys: Mapping[str, Any], choices: Choices) ->
         from fastproto.io.joins import join_labels, read_label_text
 
         if isinstance(given, Mapping):
-            given = pa.table(
-                {
-                    str(name): np.ravel(values)
-                    for name, values in given.items()
-                    if shape_of(values)[1:] in ((), (1,)) and shape_of(values)
-                }
-            )
+            columns = {str(k): np.ravel(x) for k, x in given.items() if is_column(shape_of(x))}
+            given = pa.table(columns)
         table = read_label_text(given, rows, choices) if is_path(given) else as_arrow(given)
         return join_labels(table, rows, keys, choices)

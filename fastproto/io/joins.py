@@ -29,10 +29,10 @@ def read_label_text(path: Path, rows: int, choices: Choices) -> pa.Table:
     is_named = any(meaning((cell or "").strip()) in ("labels", "id", "index") for cell in first)
     is_alone = any(list(count.values()).count(1) == 1 < len(count) for count in counts)
     # Of just enough rows, the first is a label, unless it is the only one that never comes again.
-    if len(table) == rows and is_alone and not is_named and choices.header is None:
+    if len(table) == rows and is_alone and not is_named:
         raise ValueError(
             f"its first row, {listed(first)}, may be a header, which leaves a label too few, or "
-            "the only row of a class; if so, add a header"
+            "the only row of a class; in that case, put a line with the word label above it"
         )
     if not is_named and (len(table) == rows or (separator and len(first) == 1)):
         return table
@@ -44,16 +44,16 @@ def join_labels(
 ) -> np.ndarray:
     """Return the label [rows] of each row of features, whose identifying columns are `keys`."""
     columns = columns_of(table.filter(filled_rows(table)))
-    asked = choices.label_column and columns.pop(find_name(choices.label_column, [*columns]))
-    pairs = _shared_keys(columns, keys) if asked or len(columns) > 1 else []
-    rest = [column for column in columns.values() if all(column is not key for key, _ in pairs)]
-    label = asked or (rest[0] if len(rest) == 1 else roles.find_labels(rest))
-    if label is None:
-        names = [column.name for column in rest if meaning(column.name) not in ("id", "index")]
-        label = columns[only("labels", names)]
+    label = choices.label_column and columns.pop(find_name(choices.label_column, [*columns]))
+    ids = {name: [*map(label_key, np.ravel(values).tolist())] for name, values in keys.items()}
+    pairs = [(x, name) for name in ids for x in columns.values() if _is_key(x, name, ids[name])]
+    rest = [column for column in columns.values() if column not in dict(pairs)]
+    label = label or (rest[0] if len(rest) == 1 else roles.find_labels(rest))
+    if label is None:  # none repeats, as with one row a class
+        label = columns[only("labels", [x.name for x in rest if x not in roles.find_keys(rest)])]
     if pairs:
-        places = _places(*pairs[0])
-        return decoded(Column(label.name, label.values.take(places)))
+        key, name = min(pairs, key=lambda pair: (meaning(pair[1]) == "index", -pair[0].distinct))
+        label = Column(label.name, label.values.take(_places(key, ids[name])))
     if len(label.values) != rows:
         raise ValueError(
             f"it has {len(label.values):,} labels, but the features have {rows:,} rows"
@@ -61,28 +61,13 @@ def join_labels(
     return decoded(label)
 
 
-def _shared_keys(
-    columns: dict[str, Column], keys: Mapping[str, Any]
-) -> list[tuple[Column, list[str]]]:
-    """Pair columns with the features' keys of the same name, or else with ids that they hold."""
-    texts = {name: [*map(label_key, np.ravel(ids).tolist())] for name, ids in keys.items()}
-    pairs = [(name, column) for name in texts for column in columns.values()]
-    found = [
-        (name, x)
-        for name, x in pairs
-        if plain_name(name).rstrip("s") == plain_name(x.name).rstrip("s")
-    ]
-    for name, column in pairs:
-        is_unique = column.kind in ("text", "number") and column.distinct == len(column.values)
-        if (
-            is_unique
-            and meaning(column.name) != "labels"
-            and meaning(name) != "index" != meaning(column.name)
-        ):
-            shared = set(texts[name]).intersection(map(label_key, column.cells().tolist()))
-            found += [(name, column)] * (2 * len(shared) > len(set(texts[name])))
-    found.sort(key=lambda pair: (meaning(pair[0]) == "index", -pair[1].distinct))
-    return [(column, texts[name]) for name, column in found]
+def _is_key(column: Column, name: str, ids: list[str]) -> bool:
+    """Return whether a column is called as the features' ids are, or holds most of them."""
+    if plain_name(column.name).rstrip("s") == plain_name(name).rstrip("s"):
+        return True
+    if {meaning(name), meaning(column.name)} & {"index", "labels"} or column.kind == "vector":
+        return False
+    return 2 * len(set(ids).intersection(map(label_key, column.cells().tolist()))) > len(ids)
 
 
 def _places(key: Column, wanted: list[str]) -> list[int]:

@@ -3,6 +3,7 @@
 import fnmatch
 import functools
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -95,6 +96,8 @@ def as_text(label: Any) -> str:
 def label_key(label: Any) -> str:
     """Return the text that 7, 7.0, "7.0" and "7.00e+00" share, or True and "TRUE"."""
     text = as_text(label)
+    if not text.isascii():  # macOS parts accents from their letters; web pages have no-break spaces
+        return unicodedata.normalize("NFC", text).replace("\xa0", " ")
     if "." not in text:
         return text.lower() if text.lower() in ("true", "false") else text
     if re.fullmatch(r"-?(0|[1-9]\d*)\.0+", text):

@@ -14,6 +14,7 @@ from fastproto.io.vocabulary import meaning, only
 
 # Excel's serials and yyyymmdd, then Unix time in seconds to nanoseconds, for about 2000 to 2040.
 _DATES = [(36e3, 52e3), (2e7, 2.05e7), *((9e8 * 1e3**k, 22e8 * 1e3**k) for k in range(4))]
+_LAST_NUMBER = re.compile(r"(\d+)\W*$")
 _SMALL = 4  # so many numbers may be a box, a point or a few scores
 
 
@@ -57,17 +58,14 @@ def is_relabelling(first: Sequence[object] | np.ndarray, second: np.ndarray) -> 
 def find_keys(columns: Sequence[Column], index: Container[str] = ()) -> list[Column]:
     """Return the columns that may identify the rows, the likeliest first."""
     named = [x for x in columns if meaning(x.name) in ("id", "index") or x.name in index]
-    named = [column for column in named if column.kind in ("text", "number")]
-    return sorted(
-        named, key=lambda x: (plain_name(x.name) != "id", meaning(x.name) == "index", -x.distinct)
-    )
+    keys = [column for column in named if column.kind in ("text", "number")]
+    return sorted(keys, key=lambda x: (plain_name(x.name) != "id", meaning(x.name) != "id"))
 
 
 def is_record(column: Column) -> bool:
     """Return whether a column of numbers is called something that is no measurement."""
-    if meaning(column.name) in ("group", "about labels"):
-        return not column.is_real
-    return meaning(column.name) in ("id", "index", "part", "time")
+    said = meaning(column.name)
+    return said in ("id", "time") or (said in ("index", "part", "group") and not column.is_real)
 
 
 def find_features(columns: Sequence[Column], labels: np.ndarray | None) -> list[Column]:
@@ -111,15 +109,15 @@ def _measurements(
     if doubtful and (sure := [column for column in kept if column not in doubtful]):
         raise ValueError(
             f"it is unclear whether {listed(x.name for x in doubtful)} belong with the features "
-            f"{describe(sure)}; name the features with feature_columns= (--feature-columns), where "
-            "* stands for any text"
+            f"({describe(sure)}); name the features with feature_columns= (--feature-columns), "
+            "where * stands for any text"
         )
     return kept
 
 
 def _numbers_rows(column: Column, labels: np.ndarray | None) -> bool:
     """Return whether a column only numbers the rows, or the classes."""
-    if column.kind != "number" or column.is_real or len(column.values) < 4:
+    if column.is_real or column.kind != "number" or len(column.values) < 4:
         return False
     if column.distinct == len(column.values):
         return bool(np.ptp(np.diff(np.sort(column.numbers))) == 0)
@@ -128,14 +126,14 @@ def _numbers_rows(column: Column, labels: np.ndarray | None) -> bool:
 
 def _may_be_record(column: Column, has_reals: bool) -> bool:
     """Return whether a column could as well be a date, a counter or a code as a measurement."""
-    values = column.numbers
-    if meaning(column.name) == "either" and not (column.is_real and "index" in column.name.lower()):
+    values, said = column.numbers, meaning(column.name)
+    if said == "moment" or (said in ("code", "about labels") and not column.is_real):
         return True
     if any(low < values[0] and low < values.min() and values.max() < high for low, high in _DATES):
         return True
     steps = np.diff(values[:256] if column.is_real else values)
     rises = steps[steps > 0]
-    if len(values) < 8 or column.is_real or column.distinct < 3:
+    if len(values) < 8 or column.is_real or column.distinct < 3 or np.isnan(steps).any():
         return len(rises) == len(steps) >= 8
     counts_up = len(set(rises)) == 1 and (values[1:][steps < 0] == values.min()).all()
     never_returns = np.count_nonzero(steps) == column.distinct - 1
@@ -143,7 +141,7 @@ def _may_be_record(column: Column, has_reals: bool) -> bool:
 
 
 def _by_number(run: list[Column]) -> list[Column]:
-    return sorted(run, key=lambda column: int(re.findall(r"\d+", column.name)[-1]))
+    return sorted(run, key=lambda column: int(_LAST_NUMBER.findall(column.name)[0]))
 
 
 def _only_reading(readings: list[list[Column]]) -> list[Column]:

@@ -14,11 +14,13 @@ _MEANINGS = {
     "id": r"(.*_)?(ids?|uu?id)|id_.*|(file|image|img)?_?(name|path)s?|files?|url"
     r"|(row|line|sample|item|record|user|image|doc)_?(id|n[or]|num(ber)?)",
     "index": r"idx|index|row|no|nr|unnamed_\d+|(index_)?level_\d+|index_\d+|",
-    "part": r"split|set|subset|partition|fold|(is_)?(train|test|val|valid)",
-    "time": r"(.*_)?(timestamp|date|datetime)(_.*)?|ts|.*ed_at",
+    "part": r"split|set|subset|partition|fold|is_(train|test|val|valid)",
+    "time": r"(.*_)?(timestamp|date|datetime)(_.*)?|.*ed_at",
     "group": r"(subject|patient|participant|speaker|user|session|trial|batch|group)(_n[or]|_num)?",
     "count": r"(n|num)_.*|.*_count",
-    "either": r"(.*_)?(idx|index|key)|number|line|time|year|month|day|start|end|frame",
+    # These may be measurements too.
+    "moment": r"time|ts|year|month|day|start|end|frame",
+    "code": r"(.*_)?(idx|index|key)|number|line",
 }
 # In any notation, (0.5) and 1,234.5 too, so that one which cannot be read is refused by name.
 NUMBER = re.compile(
