@@ -54,9 +54,9 @@ def all_cases() -> dict[str, Case]:
         for kind, head in kinds_of(heads.Head).items()
         if head.__module__.startswith(heads.__name__) and head is not heads.Prototype
     ]
-    few = {"shots": [2, 5], "episodes": 8}
+    few: dict[str, Any] = {"shots": [2, 5], "episodes": 8}
     cases |= {name: partial(_evaluate, bank, transform=name, **few) for name in methods}
-    many = {"ways": 24, "shots": 7, "queries": 5, "episodes": 2}
+    many: dict[str, Any] = {"ways": 24, "shots": 7, "queries": 5, "episodes": 2}
     for name in ("ridge", "baseline++(epochs=2)"):
         cases[f"{name}, 24 ways"] = partial(_evaluate, base.repeat(1, 1, 2), transform=name, **many)
     return cases
@@ -68,7 +68,8 @@ def _sample(bank: Tensor, place: Place) -> Answers:
 
 
 def _evaluate(bank: Tensor, place: Place, **options: Any) -> Answers:
-    result = evaluate(place(bank), **{"episodes": 20} | options)
+    options.setdefault("episodes", 20)
+    result = evaluate(place(bank), **options)
     return [result.per_episode, result.loss]
 
 

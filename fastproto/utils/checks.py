@@ -54,12 +54,6 @@ def shot_counts(shots: Any) -> tuple[int, ...]:
     return counts
 
 
-def shot_position(shots: tuple[int, ...], shot: int) -> int:
-    if shot not in shots:
-        raise ValueError(f"shot {shot!r} was not evaluated; the shots are {shots}")
-    return shots.index(shot)
-
-
 def require_memory(size: int, what: str, advice: str) -> None:
     """Refuse an allocation that the machine cannot hold, before the system kills the process."""
     if size < 2**26:  # asking takes longer than a small call does

@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from fastproto.kernels import ClassTensors, Table
+from fastproto.kernels import ClassTensors, Step, Table, Workload
 from fastproto.kernels import batch as op
 from fastproto.kernels.gpu import TritonBackend
 from fastproto.kernels.reference_descent import Descent
@@ -68,6 +68,13 @@ def multiply(backend, supports, queries, dim, dtype):
     backend.episode_products(table, table, indices(2, supports), indices(2, queries), True)
 
 
+def regress(backend, head, ways, shots):
+    table, classes = Table(torch.zeros(9, 640), 1.0), ClassTensors(None, indices(5), indices(5))
+    plan = backend.plan_method((head,), Workload(2, ways, shots, 15, True, classes, classes), 640)
+    query = indices(2, ways, 15)
+    plan.score(table, table, indices(2, ways, shots[-1]), query, shots, query.int())
+
+
 def differentiate(backend, mode, metric, ways, dim, dtype, temperature=None):
     rows, labels = torch.zeros(64, 150, dim, dtype=dtype), indices(64, 150)
     query = None if mode == op.PROTOTYPES else rows
@@ -90,7 +97,7 @@ def launch_largest(backend):
     backend.renumber(indices(2, 2000), indices(2, 2000))
     score(backend, 5, tuple(range(1, 11)), 15, 640, torch.float32)
     score(backend, 50, (1, 5, 20), 10, 768, torch.float32)
-    multiply(backend, 50, 75, 640, torch.float64)
+    regress(backend, Step("kernel", {"gamma": 2.0, "alpha": 0.3}), 20, (1, 3))
     differentiate(backend, op.LOGITS, op.EUCLIDEAN, 20, 1600, torch.float32, torch.ones(()))
     differentiate(backend, op.MEAN, op.SQEUCLIDEAN, 20, 1600, torch.float64)
     train(backend, 20, 142, 2.0)
@@ -102,7 +109,8 @@ def launch_odd(backend):
     score(backend, 20, (1, 2, 3, 4, 5), 5, 64, torch.float16, predict=False)
     score(backend, 3, (37,), 15, 333, torch.bfloat16)
     score(backend, 5, (1, 5), 15, 640, torch.float64, predict=False)
-    multiply(backend, 50, 75, 640, torch.float32)
+    regress(backend, Step("ridge", {"alpha": 1.0}), 5, (1, 10))
+    multiply(backend, 50, 75, 640, torch.float64)
     multiply(backend, 5, 0, 333, torch.float16)
     differentiate(backend, op.MEAN, op.SQEUCLIDEAN, 20, 1600, torch.float32)
     differentiate(backend, op.LOSSES, op.COSINE, 5, 33, torch.bfloat16, torch.ones(()))

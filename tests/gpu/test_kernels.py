@@ -1,12 +1,17 @@
 """Triton kernels, and routes through them, that the tests of the public calls do not reach."""
 
+from unittest.mock import patch
+
+import numpy as np
 import pytest
 import torch
 from oracles import make_bank
 from torch.testing import assert_close
 
+import fastproto as fp
 from fastproto.kernels import Backend, Table
 from fastproto.kernels.reference_descent import Descent
+from fastproto.methods.sweep import Sweep
 
 gpu = pytest.importorskip("fastproto.kernels.gpu")
 pytestmark = pytest.mark.parametrize("device", ["triton"], indirect=True)
@@ -83,3 +88,34 @@ def test_labels_are_renumbered_as_the_reference_does(device, count):
 def test_labels_that_give_no_loss_are_refused(device, labels, message):
     with pytest.raises(ValueError, match=message):
         gpu.TritonBackend().renumber(*(torch.tensor(x, device=device) for x in (labels, [4])))
+
+
+FEATURES = {
+    "plain": lambda bank: bank,
+    "unit": lambda bank: torch.nn.functional.normalize(bank, dim=2),
+    "offset": lambda bank: bank + 1e4,
+    "narrow": lambda bank: bank[..., :2],
+    "tiny": lambda bank: bank * 1e-20,
+    "huge": lambda bank: bank[..., :2] * 1e8,
+    "constant": lambda bank: bank * 0 + 1,
+}
+
+
+@pytest.mark.not_simulated
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's overflows
+@pytest.mark.parametrize("head", ["ridge(alpha=0.1)", "kernel(gamma=0.7)"])
+@pytest.mark.parametrize(
+    ("features", "ways", "shots"), [("unit", 17, [2]), *((name, 3, [1, 4]) for name in FEATURES)]
+)
+def test_regression_heads_decide_as_float64_does(device, monkeypatch, head, features, ways, shots):
+    bank = FEATURES[features](make_bank(ways, 8, 24))
+    options = {"head": head, "ways": ways, "shots": shots, "queries": 4, "episodes": 1}
+    with patch.object(Sweep, "__call__", autospec=True, side_effect=Sweep.__call__) as in_torch:
+        found = fp.evaluate(bank.to(device), by_class=True, **options)
+    assert in_torch.called == (features in ("tiny", "huge", "constant"))  # the kernel declines them
+    monkeypatch.setenv("FASTPROTO_BACKEND", "reference")
+    expected = fp.evaluate(bank.double().to(device), by_class=True, **options)
+    assert found.backend.startswith("Triton")
+    np.testing.assert_array_equal(found.by_class.accuracy, expected.by_class.accuracy)
+    np.testing.assert_array_equal(found.per_episode, expected.per_episode)
+    np.testing.assert_allclose(found.loss, expected.loss, rtol=1e-5)

@@ -9,12 +9,13 @@ from fastproto.kernels.gpu import (
     loss_backward,
     loss_forward,
     products,
+    regression,
     renumber,
     sample,
     score,
 )
 from fastproto.kernels.gpu.descent import train_heads
-from fastproto.kernels.operands import ClassTensors, Gradients, Plan, Table, Workload
+from fastproto.kernels.operands import ClassTensors, Gradients, Plan, Step, Table, Workload
 from fastproto.kernels.reference import LossKernels
 from fastproto.kernels.reference_descent import Descent
 
@@ -32,6 +33,9 @@ class TritonBackend(LossKernels):
         return Plan(
             self.score_episodes, max(1, min(2**42 // multiply_adds, 2**26 // work.bytes_each))
         )
+
+    def plan_method(self, steps: tuple[Step, ...], work: Workload, dim: int) -> Plan | None:
+        return regression.plan(steps, work)
 
     def sample_episodes(
         self,

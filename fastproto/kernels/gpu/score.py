@@ -4,7 +4,6 @@ A program takes one tile of an episode's queries through every class. Rows are c
 episode's first support and scaled into float16's range. A tile's columns are [WAYS, SHOTS].
 """
 
-import functools
 import math
 
 import torch
@@ -24,6 +23,7 @@ from fastproto.kernels.gpu.tiles import (
     locate_rows,
     partial_squares,
     power_of_two,
+    shots_on,
     split_product,
     tile_size,
 )
@@ -47,7 +47,7 @@ def score_episodes(
     rows, dim = table.rows, table.rows.shape[1]
     tile_rows = tile_size(ways * queries, 64, 128 if tensor_cores else 64)
     tiles = ceil_div(ways * queries, tile_rows)
-    shot_list = _on_device(shots, query.device)
+    shot_list = shots_on(shots, query.device)
     correct = query.new_empty((len(shots), episodes, tiles), dtype=torch.int32)
     doubts, loss = torch.empty_like(correct), torch.empty_like(correct, dtype=torch.float64)
     # Differences of two rows stay below 2^14.
@@ -89,11 +89,6 @@ def score_episodes(
             )
     rescore(arrays, outputs, shot_list, sizes[1:], tile_rows)
     return (correct[..., 0], loss[..., 0]) if tiles == 1 else (correct.sum(2), loss.sum(2))
-
-
-@functools.lru_cache(maxsize=256)
-def _on_device(shots: tuple[int, ...], device: torch.device) -> Tensor:
-    return torch.tensor(shots, dtype=torch.int32, device=device)
 
 
 @triton.jit

@@ -1,7 +1,11 @@
 """What the kernels share: tile sizes, loading centred rows, and products with float32's digits."""
 
+import functools
+
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 # Every launch passes these. The kernels count on fused multiply-adds, which Triton 3.10 turns off.
 OPTIONS = {"enable_fp_fusion": True}
@@ -15,6 +19,11 @@ def ceil_div(count: int, step: int) -> int:
 def tile_size(count: int, smallest: int, largest: int) -> int:
     """Return the power of two that holds `count`, kept within the given powers of two."""
     return min(max(1 << (count - 1).bit_length(), smallest), largest)
+
+
+@functools.lru_cache(maxsize=256)
+def shots_on(shots: tuple[int, ...], device: torch.device) -> Tensor:
+    return torch.tensor(shots, dtype=torch.int32, device=device)
 
 
 @triton.jit

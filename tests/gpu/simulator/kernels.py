@@ -24,8 +24,8 @@ def launch(kernel, *arguments, grid, warmup, **options):
 
 
 def answered_by(on_cpu, launcher):
-    def op(backend, *arguments):
-        outputs = launcher(backend, *arguments)
+    def op(*arguments):
+        outputs = launcher(*arguments)
 
         def fill():
             with gpu.bypassed():
@@ -39,6 +39,10 @@ def answered_by(on_cpu, launcher):
     return op
 
 
+def _on_host(name):
+    return lambda backend, *arguments: getattr(HOST, name)(*arguments)
+
+
 def install():
     from triton.runtime.jit import JITFunction
 
@@ -47,6 +51,16 @@ def install():
     JITFunction.run = launch
     for name, method in list(vars(TritonBackend).items()):
         if callable(method) and not name.startswith(("_", "plan")):
-            setattr(TritonBackend, name, answered_by(getattr(HOST, name), method))
+            setattr(TritonBackend, name, answered_by(_on_host(name), method))
+    plan_on_gpu = TritonBackend.plan_method
+
+    def plan_method(backend, *request):
+        if (plan := plan_on_gpu(backend, *request)) is None:
+            return None
+        with gpu.bypassed():
+            on_cpu = HOST.plan_method(*request).score
+        return plan._replace(score=answered_by(on_cpu, plan.score))
+
+    TritonBackend.plan_method = plan_method
     # The simulator is itself a dispatch mode, which the package would take for a tracer.
     tracing._len_torch_dispatch_stack = lambda: torch._C._len_torch_dispatch_stack() - 1
