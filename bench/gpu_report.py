@@ -16,8 +16,9 @@ from typing import NamedTuple, TextIO
 
 import torch
 
+from fastproto.selftest.cases import KERNEL_CASES
+
 ROOT = Path(__file__).parents[1]
-KERNEL_CASES = ["sampling", "prototypes", "gradients", "products", "hashes", "baseline"]
 
 
 class Step(NamedTuple):

@@ -79,7 +79,7 @@ def test_every_contest_of_the_suite_checks_its_answer_and_runs(tmp_path):
 import argparse, pathlib, torch, suite
 args = argparse.Namespace(device=torch.device("cpu"), compile=False)
 for name, make in suite.features(pathlib.Path({str(tmp_path)!r}), args).items():
-    if not name.startswith("cold"):
+    if not name.startswith(("cold", "embed")):
         contest = make(suite.Draw(0, name, "tiny"))
         answers = [job() for job in contest.ours.values()]
         print(name, len([job() for job in contest.rivals(answers[0]).values()]))

@@ -8,6 +8,7 @@ from fastproto.cli.check import check
 from fastproto.cli.classifier import fit, predict
 from fastproto.cli.common import one_line_errors
 from fastproto.cli.demo import demo
+from fastproto.cli.embed import embed
 from fastproto.cli.features import compare, diagnose, evaluate
 from fastproto.cli.training import extract, reproduce, train
 
@@ -25,6 +26,7 @@ COMMANDS: list[Callable[..., None]] = [
     evaluate,
     compare,
     diagnose,
+    embed,
     fit,
     predict,
     train,

@@ -22,6 +22,8 @@ from fastproto.utils.names import kinds_of
 Place = Callable[[Tensor], Tensor]
 Answers = list[Tensor | np.ndarray]
 Case = Callable[[Place], Answers]
+# The cases whose names hold these are enough to launch every GPU kernel.
+KERNEL_CASES = ["sampling", "prototypes", "gradients", "products", "hashes", "ridge", "baseline"]
 
 
 def gaussian_classes(classes: int, rows: int, dim: int, seed: int = 0) -> Tensor:

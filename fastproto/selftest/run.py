@@ -83,7 +83,8 @@ def _as_arrays(answers: Answers) -> list[np.ndarray]:
 
 def time_main_call(device: torch.device) -> float:
     """Return the median seconds of `MAIN_CALL`. Its result is on the host, so it has waited."""
-    bank, times = gaussian_classes(20, 600, 640).to(device), []
+    bank = gaussian_classes(20, 600, 640).to(device)
+    times: list[float] = []
     evaluate(bank, episodes=10)  # compiles
     while len(times) < 9 and sum(times) < 2:
         start = time.perf_counter()

@@ -1,9 +1,10 @@
 """Compile the Triton kernels as their launchers would, with no GPU, and print their resources.
 
-    python tests/gpu/compile.py 90 [--odd]
+    python tests/gpu/compile.py 90 [--odd] [--products]
 
 By default each kernel is built with the tiles that take the most shared memory. `--odd` builds
-other types and awkward sizes instead. TRITON_INTERPRET must not be set.
+other types and awkward sizes instead. `--products` leaves out the kernels with no matrix product,
+whose shared memory is small on any card. TRITON_INTERPRET must not be set.
 """
 
 import argparse
@@ -22,6 +23,8 @@ from fastproto.kernels import ClassTensors, Step, Table, Workload
 from fastproto.kernels import batch as op
 from fastproto.kernels.gpu import TritonBackend
 from fastproto.kernels.reference_descent import Descent
+
+WITH_PRODUCTS = ("_score", "_multiply", "_regress", "_average_classes", "_differentiate")
 
 
 def build(target, kernel, arguments, options):
@@ -123,9 +126,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("architecture", type=int)
     parser.add_argument("--odd", action="store_true")
+    parser.add_argument("--products", action="store_true")
     args = parser.parse_args()
 
     def report(kernel, *arguments, grid, warmup, **options):
+        if args.products and not kernel.__name__.startswith(WITH_PRODUCTS):
+            return
         binary = build(GPUTarget("cuda", args.architecture, 32), kernel, arguments, options)
         print(json.dumps({"kernel": binary.name, **resources(binary), "options": options}))
 

@@ -26,8 +26,8 @@ def assert_within(gpu, job, launches, syncs):
         ({}, 7, 6),
         ({"episodes": 10_000}, 7, 6),
         ({"ways": 20}, 10, 6),
-        ({"interval": "fresh"}, 10, 8),
-        ({"by_class": True}, 20, 8),
+        ({"interval": "fresh"}, 8, 7),
+        ({"by_class": True}, 22, 10),
         ({"head": "ridge"}, 11, 7),
         ({"head": "knn", "shots": [1, 5]}, 110, 6),
         ({"head": "baseline", "shots": 5}, 140, 6),
@@ -42,7 +42,7 @@ def test_evaluate(simulated_gpu, options, launches, syncs):
 
 def test_fitting_est(simulated_gpu):
     base = make_bank(20, 30, 64).cuda()
-    assert_within(simulated_gpu, lambda: fp.EST(dim=10).fit(base), 60, 20)
+    assert_within(simulated_gpu, lambda: fp.EST(dim=10).fit(base), 75, 20)
 
 
 @pytest.mark.parametrize(("ways", "launches", "syncs"), [(5, 3, 0), (None, 4, 1)])

@@ -12,6 +12,7 @@ from fastproto import kernels
 from fastproto.cli import app
 from fastproto.cli.devices import run_on_device
 from fastproto.kernels.cpp import CppBackend
+from fastproto.selftest.cases import KERNEL_CASES
 from fastproto.selftest.run import run_cases
 
 
@@ -27,7 +28,8 @@ def test_check_passes_and_names_what_it_ran_on():
 @pytest.mark.gpu
 def test_check_launches_every_triton_kernel(simulated_gpu):
     with simulated_gpu.tracing() as trace:
-        assert [case for case in run_cases(torch.device("cuda")) if not case.passed] == []
+        outcomes = list(run_cases(torch.device("cuda"), KERNEL_CASES))
+    assert [case for case in outcomes if not case.passed] == []
     source = "".join(x.read_text() for x in Path(kernels.__file__).parent.glob("gpu/*.py"))
     entry_points = set(re.findall(r"^ +(_\w+)\[", source, re.MULTILINE))
     assert "_sample" in entry_points

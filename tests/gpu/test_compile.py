@@ -12,7 +12,9 @@ import pytest
 SHARED_MEMORY = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 
 
-@pytest.mark.parametrize("arguments", [*map(str, SHARED_MEMORY), "90 --odd"])
+@pytest.mark.parametrize(
+    "arguments", ["75", "90", "90 --odd", *(f"{n} --products" for n in (80, 86, 89, 100, 120))]
+)
 def test_kernels_compile_within_the_hardware_limits(arguments):
     pytest.importorskip("triton")
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
