@@ -1,6 +1,7 @@
 """Time fastproto.load against each library's bare call plus FeatureBank's checks, at two sizes."""
 
 import functools
+import json
 import pickle
 import tempfile
 from pathlib import Path
@@ -9,8 +10,11 @@ import h5py
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
+import pyarrow.feather
+import pyarrow.json
 import pyarrow.parquet as pq
 import safetensors.torch
+import scipy.io
 import torch
 from common import Contest, argument_parser, chosen, gaussian_classes, hold, require, show
 from timing import Job
@@ -22,6 +26,8 @@ def write(path: Path, rows: torch.Tensor, labels: torch.Tensor) -> None:
     tensors = {"features": rows, "labels": labels}
     arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
     wide = {"label": arrays["labels"], **{f"f{i}": x for i, x in enumerate(rows.T.numpy())}}
+    vectors = pa.FixedSizeListArray.from_arrays(arrays["features"].ravel(), rows.shape[1])
+    lists = pa.table({"embedding": vectors, "label": arrays["labels"]})
     match path.name:
         case "npz.npz":
             np.savez(path, **arrays)
@@ -38,9 +44,14 @@ def write(path: Path, rows: torch.Tensor, labels: torch.Tensor) -> None:
         case "pickle.plk":
             by_class = {c: list(rows[labels == c].numpy()) for c in labels.unique().tolist()}
             path.write_bytes(pickle.dumps(by_class))
+        case "matlab.mat":
+            scipy.io.savemat(path, arrays)
         case "lists.parquet":
-            lists = pa.FixedSizeListArray.from_arrays(arrays["features"].ravel(), rows.shape[1])
-            pq.write_table(pa.table({"embedding": lists, "label": arrays["labels"]}), path)
+            pq.write_table(lists, path)
+        case "lists.feather":
+            pyarrow.feather.write_feather(lists, path)
+        case "lists.jsonl":
+            path.write_text("\n".join(map(json.dumps, lists.to_pylist())))
         case "wide.parquet":
             pq.write_table(pa.table(wide), path)
         case "wide.csv":
@@ -50,6 +61,11 @@ def write(path: Path, rows: torch.Tensor, labels: torch.Tensor) -> None:
 def from_hdf5(path: Path) -> list[np.ndarray]:
     with h5py.File(path) as file:
         return [file["features"][:], file["labels"][:]]
+
+
+def from_matlab(path: Path) -> list[np.ndarray]:
+    arrays = scipy.io.loadmat(path, squeeze_me=True)
+    return [arrays["features"], arrays["labels"]]
 
 
 def from_lists(table: pa.Table) -> list[np.ndarray]:
@@ -72,6 +88,9 @@ BARE = {
     "hdf5.h5": from_hdf5,
     "pickle.plk": lambda path: [pickle.loads(path.read_bytes())],
     "lists.parquet": lambda path: from_lists(pq.read_table(path)),
+    "lists.feather": lambda path: from_lists(pyarrow.feather.read_table(path)),
+    "lists.jsonl": lambda path: from_lists(pyarrow.json.read_json(path)),
+    "matlab.mat": from_matlab,
     "wide.parquet": lambda path: from_wide(pq.read_table(path)),
     "wide.csv": lambda path: from_wide(pyarrow.csv.read_csv(path)),
 }
@@ -94,7 +113,7 @@ def contest(path: Path, count: int, dim: int) -> Contest:
 
 def main() -> None:
     parser = argument_parser(__doc__)
-    parser.add_argument("--rows", type=int, nargs="+", default=[10_000, 100_000])
+    parser.add_argument("--rows", type=int, nargs="+", default=[2_000, 20_000])
     parser.add_argument("--dim", type=int, default=384)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fastproto.kernels import Table, backend_for
 from fastproto.utils.checks import first_few, require_memory
+from fastproto.utils.memory import chunk_length
 
 
 class SupportsArray(Protocol):
@@ -126,7 +127,7 @@ def _as_floats(values: Tensor) -> Tensor:
         return values
     dtype = torch.float32
     if values.dtype.itemsize > 2:
-        blocks = values.split(max(1, 2**20 * len(values) // values.numel()))
+        blocks = values.split(chunk_length(8 * values[0].numel(), values.device, cached=True))
         peak = max(block.double().abs().max().item() for block in blocks)
         if peak >= 2**53:
             raise ValueError(f"integer features of magnitude {peak:.1e} do not fit in float64")

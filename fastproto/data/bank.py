@@ -34,6 +34,7 @@ from fastproto.io.saved_bank import write_bank
 from fastproto.kernels import Table, backend_for
 from fastproto.kernels.linalg import without_autocast
 from fastproto.utils.checks import checked_device, first_few, require_memory, whole_number
+from fastproto.utils.memory import chunk_length
 
 
 class FeatureBank:
@@ -262,33 +263,33 @@ class FeatureBank:
             arrays = arrays._replace(labels=positions[positions >= 0], class_names=self.classes)
         write_bank(path, arrays)
 
-    def read(self, numbers: np.ndarray) -> Tensor:
-        """Return the rows with these numbers, without a copy if they are adjacent."""
-        if (np.diff(numbers) == 1).all():
-            return self.table.rows[numbers[0] : numbers[-1] + 1]
-        return self.table.rows.index_select(0, torch.from_numpy(numbers).to(self.device))
+    def read(self, indices: np.ndarray) -> Tensor:
+        """Return the rows with these indices, without a copy if they are adjacent."""
+        if (np.diff(indices) == 1).all():
+            return self.table.rows[indices[0] : indices[-1] + 1]
+        return self.table.rows.index_select(0, torch.from_numpy(indices).to(self.device))
 
-    def _in_chunks(self, numbers: np.ndarray) -> list[np.ndarray]:
+    def _in_chunks(self, indices: np.ndarray) -> list[np.ndarray]:
         step = self.chunk_rows(self.device)
-        return np.array_split(numbers, range(step, len(numbers), step))
+        return np.array_split(indices, range(step, len(indices), step))
 
     def chunk_rows(self, device: torch.device) -> int:
-        return max(1, (2**22 if device.type == "cpu" else 2**26) // self.dim)
+        return chunk_length(16 * self.dim, device)  # two copies in float64
 
-    def hash_rows(self, numbers: np.ndarray, read: Callable[..., Tensor] | None = None) -> Tensor:
+    def hash_rows(self, indices: np.ndarray, read: Callable[..., Tensor] | None = None) -> Tensor:
         """Return a hash of each of these rows, as `read` gives them."""
-        parts = map(read or self.read, self._in_chunks(numbers))
+        parts = map(read or self.read, self._in_chunks(indices))
         return torch.cat([backend_for(rows.device).hash_rows(rows) for rows in parts])
 
-    def map_rows(self, function: Callable[[Tensor], Tensor], numbers: np.ndarray) -> Self:
-        """Return a bank with the same row numbers, in which only rows `numbers` may be read."""
+    def map_rows(self, function: Callable[[Tensor], Tensor], indices: np.ndarray) -> Self:
+        """Return a bank with the same row numbers, in which only rows `indices` may be read."""
         mapped, peak, rows = copy.copy(self), 0.0, None
-        for part in self._in_chunks(numbers):
+        for part in self._in_chunks(indices):
             values, size = transformed(function, self.read(part))
             if rows is None:
                 if values.is_cpu:
                     require_memory(
-                        len(numbers) * values[0].nbytes, "the transformed rows", "use fewer"
+                        len(indices) * values[0].nbytes, "the transformed rows", "use fewer"
                     )
                 rows = values.new_empty(len(self.table.rows), values.shape[1])
             rows.index_copy_(0, torch.from_numpy(part).to(self.device), values)
