@@ -47,12 +47,15 @@ def plain_stats(rows: Tensor, sizes: list[int]) -> tuple[Tensor, Tensor]:
 
 
 def plain_fit(kind: str, rows: Tensor, sizes: list[int]) -> tuple[Tensor, Tensor]:
-    """Return ascending eigenvalues, and their directions as columns."""
+    """Return ascending eigenvalues, and their directions as columns or the whitening matrix."""
     if kind == "pca":
         return torch.linalg.eigh(torch.cov(rows.T, correction=0).double())
     between, within = plain_stats(rows, sizes)
     if kind == "est":
         return torch.linalg.eigh(between - 1e-3 * within)
+    if kind == "whiten":
+        values, axes = torch.linalg.eigh(within)
+        return values, axes * (values + values.mean()).rsqrt() @ axes.T
     factor = torch.linalg.cholesky(within + within.diagonal().mean().expand(len(within)).diag())
     half = torch.linalg.solve_triangular(factor, between, upper=False)
     values, vectors = torch.linalg.eigh(torch.linalg.solve_triangular(factor, half.T, upper=False))
@@ -70,6 +73,10 @@ def fitting(kind: str, sizes: list[int], dim: int, args: Any) -> Contest:
                 torch.allclose(found.within, plain_stats(rows.double(), sizes)[1], atol=1e-5), kind
             )
             return {"torch": functools.partial(plain_stats, rows, sizes)}
+        if kind == "whiten":
+            exact = plain_fit(kind, rows.double(), sizes)[1]
+            require(torch.allclose(found.matrix.double(), exact, atol=1e-4), kind)
+            return {"torch": functools.partial(plain_fit, kind, rows, sizes)}
         values = found.steps[0].eigenvalues.double()
         exact = plain_fit(kind, rows.double(), sizes)[0]
         require(torch.allclose(values, exact.flip(0)[: len(values)], rtol=1e-5), kind)

@@ -1,4 +1,7 @@
-"""suite.py's contests for compare, diagnose, the sampler, and programs from a cold start."""
+"""Time a default compare in calls of evaluate, on banks shaped like CIFAR-FS and CLINC150.
+
+It also has suite.py's contests for compare, diagnose, the sampler, and programs from a cold start.
+"""
 
 import functools
 import json
@@ -9,13 +12,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from common import Contest, by_interface, gaussian_classes, require
+from common import Contest, argument_parser, by_interface, chosen, gaussian_classes, require, show
 from episodes import Case, best_batched
-from timing import Job
+from timing import Job, race
 from torch.nn.functional import normalize
 from transforms import plain_fit, plain_stats
 
 import fastproto as fp
+from fastproto.evaluation.comparison import HEADS, WITH_BASE, WITHOUT_BASE
 
 
 def comparing(case: Case, args: Any) -> Contest:
@@ -45,6 +49,56 @@ def comparing(case: Case, args: Any) -> Contest:
 
     given = (x.view(len(case.sizes), -1, case.dim) for x in (rows, base))
     return Contest(str(case), by_interface(call, *given), rivals, rest=0.1)
+
+
+def comparing_by_default(case: Case, args: Any, has_base: bool) -> Contest:
+    """A default `compare`, against what it saves: one `evaluate` for each of its methods."""
+    both, _ = gaussian_classes(2 * case.sizes, case.dim)
+    rows, base = (x.view(len(case.sizes), -1, case.dim) for x in both.to(args.device).chunk(2))
+    methods = WITH_BASE if has_base else WITHOUT_BASE
+
+    def call(features: Any, others: Any) -> fp.Comparison:
+        given = others if has_base else None
+        return fp.compare(features, base=given, methods=methods, **case.protocol)
+
+    def rivals(table: fp.Comparison) -> dict[str, Job]:
+        def separately() -> list[fp.Result]:
+            options = {"base": base, "interval": "fresh", **case.protocol}
+            return [fp.evaluate(rows, transform=method, **options) for method in methods]
+
+        found, expected = ([r.accuracy for r in each] for each in (table.values(), separately()))
+        require(np.allclose(found, expected, atol=1e-4), "compare's accuracies")
+        return {"evaluate, a method at a time": separately}
+
+    return Contest(str(case), by_interface(call, rows, base), rivals, rest=0.1)
+
+
+def comparing_models(case: Case, args: Any) -> Contest:
+    """Two models by two methods. The rival computes no intervals."""
+    wide, labels = gaussian_classes(case.sizes, case.dim)
+    models = [rows.contiguous().to(args.device) for rows in (wide, wide[:, ::2])]
+
+    def call(a: Any, b: Any, labels: Any) -> fp.Comparison:
+        return fp.compare_models({"a": a, "b": b}, labels, methods=["none", "l2"], **case.protocol)
+
+    def rivals(table: fp.Comparison) -> dict[str, Job]:
+        scorers = [
+            best_batched(table[f"{name}: none"], rows, args.compile).popitem()
+            for name, rows in zip("ab", models, strict=True)
+        ]
+
+        def plain() -> torch.Tensor:
+            pairs = zip(scorers, models, strict=True)
+            return torch.stack(
+                [f(rows=x) for (_, f), rows in pairs for x in (rows, normalize(rows))]
+            )
+
+        found = np.array([result.accuracy for result in table.values()])
+        decisions = case.episodes * case.ways * case.queries
+        require(np.allclose(plain().cpu() / decisions, found, atol=5e-3), "the models' accuracies")
+        return {scorers[0][0]: plain}
+
+    return Contest(str(case), by_interface(call, *models, labels), rivals, rest=0.1)
 
 
 def diagnosing(case: Case, args: Any) -> Contest:
@@ -175,3 +229,31 @@ def starting_cold(command: str, folder: Path, case: Case, args: Any) -> Contest:
         return {rival: job}
 
     return Contest(str(case), ours, rivals)
+
+
+def main() -> None:
+    args, rows = argument_parser(__doc__).parse_args(), []
+    cifar = gaussian_classes([600] * 20 + [100] * 64, 512)
+    split = {c: "test" if c < 20 else "train" for c in range(84)}
+    with_base = fp.FeatureBank(*cifar, split=split).to(args.device)
+    clinc = fp.FeatureBank(*gaussian_classes([150] * 150, 384)).to(args.device)
+    transforms = [method for method in WITH_BASE if method not in HEADS]
+    cases = {
+        "base-transforms": (with_base, lambda: str(fp.compare(with_base, methods=transforms))),
+        "base-default": (with_base, lambda: str(fp.compare(with_base))),
+        "no-base-default": (clinc, lambda: str(fp.compare(clinc))),
+    }
+    for name, (bank, job) in chosen(cases, args.only).items():
+        for method, found in fp.compare(bank, episodes=50).items():
+            alone = fp.evaluate(bank, transform=method, episodes=50)
+            require(np.allclose(found.accuracy, alone.accuracy, atol=1e-3), f"{name}, {method}")
+        times = race(
+            {"compare": job, "evaluate": functools.partial(fp.evaluate, bank)}, args.device, 1
+        )
+        figures = {f"{call}_ms": 1e3 * time for call, time in times.items()}
+        rows.append({"case": name, **figures, "evaluates": times["compare"] / times["evaluate"]})
+    show(rows, args)
+
+
+if __name__ == "__main__":
+    main()

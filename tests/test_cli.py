@@ -80,7 +80,7 @@ def test_bare_commands_lead_with_all_classes_and_end_with_what_to_deploy():
     bank, line = make_bank(12, 20, 6), "--episodes 60 --device cpu"
     fp.FeatureBank(bank).save("my bank.npz")
     np.save("many.npy", bank)
-    options = {"ways": "all", "episodes": 10, "interval": "fresh"}
+    options = {"ways": "all", "episodes": 31, "interval": "fresh"}
     whole, usual = fp.evaluate(bank, **options), fp.evaluate(bank, episodes=60, interval="fresh")
     printed = json.loads(run(f"evaluate many.npy {line} --json").stdout)
     assert usual.to_dict().items() <= printed.items()
@@ -95,7 +95,7 @@ def test_bare_commands_lead_with_all_classes_and_end_with_what_to_deploy():
     done = CliRunner().invoke(app, ["compare", "my bank.npz", *line.split()])
     assert done.stdout.index("12 of 12 classes") < done.stdout.index("5 of 12 classes")
     _, *command = shlex.split(done.stdout.splitlines()[-1])
-    table = fp.compare(bank, shots=[1, 2, 5, 10], **options)
+    table = fp.compare(bank, shots=[1, 2, 5, 10], ways="all", episodes=4)
     assert command[:4] == ["fit", "my bank.npz", "--method", table[table.best[10]].method]
     assert CliRunner().invoke(app, command).exit_code == 0
 

@@ -7,27 +7,34 @@ flatters that. A bank with a class split is a benchmark, whose protocol is 5-way
 from typing import Any
 
 from fastproto.data.bank import FeatureBank
-from fastproto.episodes.protocol import Protocol
-from fastproto.results.report import Report, percent
+from fastproto.methods.method import make_method
+from fastproto.results.comparison import Comparison
+from fastproto.results.report import Report, Tabular, percent
 from fastproto.results.result import Result
 
 _SHOTS = (1, 2, 5, 10)  # for where the whole curve would take long
 _MOST_QUERIES = 5000  # an episode
+_FEWEST_EPISODES = 4
 
 
 def options_for_all_classes(
-    bank: FeatureBank, options: dict[str, Any], usual: Protocol, is_one_method: bool
+    bank: FeatureBank, options: dict[str, Any], usual: Result | Comparison
 ) -> dict[str, Any] | None:
-    """Return the call's options for all classes, at about the cost of `usual`, if they apply."""
-    classes, ways = usual.classes, usual.source.ways
+    """Return the call's options for all the classes, if it should lead with them."""
+    protocol = usual.protocol
+    classes, ways, count = protocol.classes, protocol.source.ways, protocol.source.count
     if bank.split or classes == ways or options.keys() & {"ways", "protocol", "outliers"}:
         return None
-    # An episode's cost grows as the square of its ways, and so does what it tells.
-    episodes = max(min(usual.source.count, 3), usual.source.count * ways**2 // classes**2)
-    changes: dict[str, Any] = {"ways": "all", "episodes": episodes, "shots": usual.shots}
-    if "shots" not in options and not (is_one_method and classes <= 500):
-        changes["shots"] = [k for k in usual.shots if k in _SHOTS or k == usual.shots[-1]]
-    if "queries" not in options and classes * usual.to_dict()["queries"] > _MOST_QUERIES:
+    # What an episode costs, and what it tells, grow as the square of its ways. Heads cost more.
+    is_cheap = isinstance(usual, Result) and make_method(usual.method).is_fused and classes <= 500
+    episodes = int(count * (ways / classes) ** 2 * (3 if is_cheap else 1 / 3))
+    changes: dict[str, Any] = {
+        "ways": "all",
+        "episodes": min(count, max(_FEWEST_EPISODES, episodes)),
+    }
+    shots = [k for k in usual.shots if k in _SHOTS or k == usual.shots[-1]]
+    changes["shots"] = usual.shots if is_cheap or "shots" in options else shots
+    if "queries" not in options and classes * protocol.to_dict()["queries"] > _MOST_QUERIES:
         changes["queries"] = max(1, _MOST_QUERIES // classes)
     return options | changes
 
@@ -45,7 +52,7 @@ def side_by_side(whole: Result, usual: Result) -> list[Report]:
     return [table, *others]
 
 
-def joined_records(whole: Any, usual: Any) -> list[dict[str, Any]]:
+def joined_records(whole: Tabular, usual: Tabular) -> list[dict[str, Any]]:
     """Return the records of `usual`, with the figures of `whole` at the shots that it has."""
 
     def key(record: dict[str, Any]) -> tuple[Any, ...]:

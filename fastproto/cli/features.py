@@ -101,11 +101,13 @@ def _answer(call: str, options: dict[str, Any]) -> Answer:
     usual = getattr(fastproto, call)(**options)
     if call == "diagnose":
         return Answer(usual)
-    features = options["features"]
+    features, remark = options["features"], None
     bank = next(iter(features.values())) if isinstance(features, dict) else features
-    whole = options_for_all_classes(bank, options, usual.protocol, call == "evaluate")
+    if bank.class_embeddings is not None and not options["class_embeddings"]:
+        remark = "The file also has the class names' embeddings, which --class-embeddings adds."
+    whole = options_for_all_classes(bank, options, usual)
     try:
-        return Answer(usual, whole and getattr(fastproto, call)(**whole))
+        return Answer(usual, whole and getattr(fastproto, call)(**whole), remark)
     except ValueError as error:
         return Answer(usual, None, f"All the classes could not be tested at once: {error}.")
 

@@ -18,6 +18,7 @@ from fastproto.data.bank import FeatureBank
 from fastproto.kernels import backend_for
 from fastproto.kernels.linalg import exact_product_dtype, without_autocast
 from fastproto.kernels.splitmix import high_bits, random_word
+from fastproto.utils.memory import chunk_length
 
 # Saved transforms hold hashes that depend on these.
 _SKETCH_DIM = 16
@@ -52,20 +53,17 @@ def fingerprint(
     `sampled`, the cost grows only as the root of the rows, but a few rows in many may be missed.
     """
     read, total = read or bank.read, len(rows)
-    # Two samples of this size from one set have about a thousand rows in common.
-    size = min(32 * math.isqrt(total), max(1024, 2**24 // bank.dim))
+    # Two samples of this size from one set have about 400 rows in common.
+    size = min(20 * math.isqrt(total), max(1024, 2**24 // bank.dim))
     random = np.random.default_rng(int(tested))
     chosen = np.arange(total) if total <= size else np.sort(random.choice(total, size, False))
     sample = read(rows[chosen])
     of_sample = hash_rows(sample)
     hashes = of_sample if sampled or total <= size else bank.hash_rows(rows, read).cpu().numpy()
-    fraction, distinct = len(hashes) / total, np.unique(hashes)
-    if len(distinct) < len(hashes) and is_discrete(sample):
-        hashes = np.sort(hashes)
-    else:
+    fraction, hashes = len(hashes) / total, np.sort(hashes)
+    if len(distinct := _distinct(hashes)) < len(hashes) and not is_discrete(sample):
         hashes, firsts = distinct, np.unique(of_sample, return_index=True)[1]
-        if len(firsts) < len(sample):
-            sample = sample[torch.from_numpy(firsts).to(sample.device)]
+        sample = sample[torch.from_numpy(firsts).to(sample.device)]
     cells = _cells(sample, standardise=not sampled)
     return Fingerprints(torch.from_numpy(hashes[:_MOST_HASHES].copy()), cells, fraction)
 
@@ -92,7 +90,7 @@ def _share(
     """The same for one kind of hash, from samples that hold these fractions of the two sets."""
     if not (len(seen) and len(tested)):
         return 0.0
-    distinct = np.unique(seen), np.unique(tested)
+    distinct = _distinct(np.sort(seen)), _distinct(np.sort(tested))
     matches = len(np.intersect1d(*distinct, assume_unique=True))
     # How often unlike rows share a hash within the sets predicts how often they do across them.
     merged = len(seen) + len(tested) - sum(map(len, distinct))
@@ -104,6 +102,11 @@ def _share(
         max(share, share_of_seen) > 0.5
     )
     return share if is_many or is_most else 0.0
+
+
+def _distinct(ascending: np.ndarray) -> np.ndarray:
+    """Several times faster than np.unique, which would hash them."""
+    return ascending[np.append(True, ascending[1:] != ascending[:-1])]
 
 
 def hash_rows(rows: Tensor) -> np.ndarray:
@@ -123,19 +126,21 @@ def is_discrete(rows: Tensor) -> bool:
 def _cells(rows: Tensor, standardise: bool) -> Tensor:
     if rows.shape[1] < 4:  # too few directions to tell rows apart
         return torch.empty(0, 3, dtype=torch.int64, device="cpu")
-    rows = rows.to(torch.promote_types(rows.dtype, exact_product_dtype(rows.device)))
-    projection = torch.from_numpy(_projection(rows.shape[1])).to(rows)
+    dtype = torch.promote_types(rows.dtype, exact_product_dtype(rows.device))
+    projection = torch.from_numpy(_projection(rows.shape[1])).to(rows.device, dtype)
+    chunks = rows.split(chunk_length(32 * rows.shape[1], rows.device, cached=True))
     with without_autocast(rows.device):
-        sketch = rows @ projection
+        sketch = torch.cat([chunk.to(dtype) @ projection for chunk in chunks])
         grids = [(sketch, _FINE), (sketch, _COARSE)]
         if standardise:
-            centred = rows - rows.mean(0)
-            spreads = torch.linalg.vector_norm(centred, 1, dim=0)[:, None] / len(rows)
-            grids.append((centred @ (projection / spreads).where(spreads > 0, 0), _COARSE))
+            mean = sum(chunk.to(dtype).sum(0) for chunk in chunks) / len(rows)
+            spreads = torch.stack([(x - mean).abs_().sum(0) for x in chunks]).sum(0)[:, None]
+            projection = (projection / spreads).where(spreads > 0, 0)
+            grids.append((torch.cat([(x - mean) @ projection for x in chunks]), _COARSE))
     columns = []
     for points, side in grids:
         unit = torch.nn.functional.normalize(points.cpu().double(), eps=1e-300)
-        columns.append(hash_rows((unit / side + 0.5).floor().nan_to_num()))
+        columns.append(hash_rows(unit.div_(side).add_(0.5).floor_().nan_to_num_()))
     return torch.from_numpy(np.stack(columns, 1))
 
 

@@ -16,7 +16,7 @@ from fastproto.results.comparison import Comparison, ModelComparison
 from fastproto.results.result import Result
 from fastproto.utils.progress import progress_if_slow
 
-HEADS = ("auto", "l2+episode-whiten+l2+logistic(C=30)")
+HEADS = ("auto", "l2+logistic(C=30)")
 WITH_BASE = ("none", "l2", "center", "center+l2", "pca", "est", "est+l2", "lda", "lda+l2", *HEADS)
 WITHOUT_BASE = ("none", "l2", "episode-est+l2", "episode-lda+l2", *HEADS)
 FOR_MODELS = ("none", "l2", "auto")

@@ -14,6 +14,7 @@ from fastproto.data.fingerprints import Fingerprints
 from fastproto.data.inputs import Features, as_bank, as_rows
 from fastproto.data.labels import ClassIndex
 from fastproto.data.stats import Moments
+from fastproto.io.frames import is_table
 from fastproto.io.records import read_record, write_record
 from fastproto.transforms.records import UnknownKindError, as_array, describe_step, rebuild_step
 from fastproto.utils.names import Named, build_steps, kinds_of
@@ -109,10 +110,10 @@ class Transform(Named, torch.nn.Module):
         """Return the input as float32 or float64, once it is known to fit."""
         if isinstance(features, Tensor):
             rows = features
-        elif isinstance(features, np.ndarray | list | tuple):
-            rows = as_tensor(features, "features")
-        else:
+        elif is_table(features) or isinstance(features, FeatureBank | str | os.PathLike):
             rows = as_rows(features, self.columns).features
+        else:
+            rows = as_tensor(features, "features")
         if self.learns:
             width = getattr(self, self.learns[0]).shape[-1]
             if width == 0:
