@@ -31,15 +31,16 @@ def run(batch: Batch, with_accuracy: bool = False) -> tuple[Tensor, Tensor | Non
         return _run_reference(batch)
     accuracy = support.new_empty((), dtype=batch.real_dtype) if with_accuracy else None
     if torch.is_grad_enabled():
-        return _apply_eager(support, batch[1], batch[2], (batch, backend, accuracy)), accuracy
+        call = batch, backend, accuracy
+        return _Eager.apply(support, batch.query, batch.learned_temperature, call), accuracy
     return _kernel_output(backend, batch, accuracy)[0], accuracy
 
 
-def renumber(labels: Tensor, asked: Tensor | None) -> tuple[Tensor, Tensor | None, int]:
+def renumber(labels: Tensor, query_labels: Tensor | None) -> tuple[Tensor, Tensor | None, int]:
     """Return both labels as places among each episode's sorted classes, and the most classes."""
     if is_traced(labels):
-        return reference_loss.renumber(labels, asked)
-    return backend_for(labels.device).renumber(labels, asked)
+        return reference_loss.renumber(labels, query_labels)
+    return backend_for(labels.device).renumber(labels, query_labels)
 
 
 def _kernel_output(
@@ -72,10 +73,6 @@ class _Eager(torch.autograd.Function):
         if _needs_reference(grad):
             return *_reference_gradients(batch, grad, wanted[:3]), None
         return *_kernel_gradients(backend, batch, saved, grad, wanted), None
-
-
-# Function.apply's Python wrapper only serves torch.func, which `run` has ruled out.
-_apply_eager = vars(torch._C._FunctionBase)["apply"].__get__(None, _Eager)
 
 
 def _needs_reference(grad: Tensor) -> bool:

@@ -1,7 +1,7 @@
-"""The arguments and the saved state of the differentiable op. csrc/batch.h is its other half."""
+"""The arguments and the saved state of the differentiable op. csrc/core/batch.h mirrors them."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -62,8 +62,18 @@ class Batch(NamedTuple):
 ARGUMENTS = 9  # the fields of a Batch that `make_batch` takes; the rest follow from them
 
 
-def make_batch(*arguments: Any) -> Batch:
-    shape, query, ways = arguments[0].shape, arguments[1], arguments[5]
+def make_batch(
+    support: Tensor,
+    query: Tensor | None,
+    learned_temperature: Tensor | None,
+    support_labels: Tensor,
+    query_labels: Tensor | None,
+    ways: int,
+    mode: int,
+    metric: int,
+    temperature: float,
+) -> Batch:
+    shape = support.shape
     episodes, dim = shape[0] if len(shape) == 3 else 1, shape[-1]
     queries = 0 if query is None else query.shape[-2]
     width = (dim + 15) // 16 * 16
@@ -74,8 +84,10 @@ def make_batch(*arguments: Any) -> Batch:
     partials = values + episodes * queries * ((ways + 15) // 16 * 16)
     totals = partials + 3 * episodes * queries
     layout = Layout(width, means, classes, per_query, values, partials, totals)
-    arguments += ((episodes, shape[-2], queries, dim), layout)
-    return Batch(*arguments)
+    return Batch(
+        support, query, learned_temperature, support_labels, query_labels, ways, mode, metric,
+        temperature, (episodes, shape[-2], queries, dim), layout,
+    )  # fmt: skip
 
 
 def checked_temperature(value: float) -> float:

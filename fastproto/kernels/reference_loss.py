@@ -29,7 +29,7 @@ def forward(batch: Batch) -> tuple[Tensor, Tensor | None]:
         return _forward(batch)
 
 
-def renumber(labels: Tensor, asked: Tensor | None) -> tuple[Tensor, Tensor | None, int]:
+def renumber(labels: Tensor, query_labels: Tensor | None) -> tuple[Tensor, Tensor | None, int]:
     """Replace each episode's labels by their places among its sorted classes; return the most."""
     ordered = labels.sort().values
     is_class = ordered != PADDING
@@ -37,32 +37,36 @@ def renumber(labels: Tensor, asked: Tensor | None) -> tuple[Tensor, Tensor | Non
     classes = is_class.cumsum(-1)
     places = torch.where(ordered == PADDING, PADDING, classes - 1)
     renumbered = places.gather(-1, torch.searchsorted(ordered, labels))
-    if asked is None:
+    if query_labels is None:
         return renumbered, None, max(1, int(classes.max()))
 
-    at = torch.searchsorted(ordered, asked).clamp(max=labels.shape[-1] - 1)
-    is_padding = asked == PADDING
-    unknown = (ordered.gather(-1, at) != asked) & ~is_padding
+    at = torch.searchsorted(ordered, query_labels).clamp(max=labels.shape[-1] - 1)
+    is_padding = query_labels == PADDING
+    unknown = (ordered.gather(-1, at) != query_labels) & ~is_padding
     slots = places.gather(-1, at).masked_fill(is_padding, PADDING)
     if torch.compiler.is_compiling():
         # Classes with no support change no loss, so a bound on their number keeps the graph whole.
         return renumbered, slots.masked_fill(unknown, -1), labels.shape[-1]
     if unknown.any():
-        raise ValueError(f"query_labels holds {int(asked[unknown][0])}, which no support has")
+        raise ValueError(
+            f"query_labels holds {int(query_labels[unknown][0])}, which no support has"
+        )
     if ((classes[..., -1:] < 2) & ~is_padding).any():
         raise ValueError(_ONE_CLASS)
     return renumbered, slots, max(1, int(classes.max()))
 
 
 def check_labels(batch: Batch) -> None:
-    labels, asked = batch.support_labels, batch.query_labels
+    labels, query_labels = batch.support_labels, batch.query_labels
     member = _membership(labels, batch.ways)
     require(member.any(-2) | (labels == PADDING), "support_labels holds a label outside 0..ways-1")
-    if asked is not None:
+    if query_labels is not None:
         present = member.any(-1, keepdim=True)
-        known = (_membership(asked, batch.ways) & present).any(-2)
-        require(known | (asked == PADDING), "query_labels holds a label which no support has")
-        enough = (present.sum(-2) > 1) | (asked == PADDING)
+        known = (_membership(query_labels, batch.ways) & present).any(-2)
+        require(
+            known | (query_labels == PADDING), "query_labels holds a label which no support has"
+        )
+        enough = (present.sum(-2) > 1) | (query_labels == PADDING)
         require(enough, _ONE_CLASS)
     if batch.learned_temperature is not None:
         require(batch.learned_temperature > 0, "temperature must be positive")

@@ -56,6 +56,18 @@ def prototypical_loss(
             or 0.1 for the cosine.
         reduction: "mean" or "sum" over the queries that are not padding, or "none".
         return_accuracy: also return the share of those queries that are classified correctly.
+
+    Returns:
+        The loss, in float32 or for float64 features float64; with `return_accuracy`, a pair.
+
+    Raises:
+        ValueError: if the shapes or devices differ, a query's label has no support, or an episode
+            has one class. On a GPU with `ways`, a bad label is a device-side assertion.
+        TypeError: if the features are not floating point, or the labels not integers.
+
+    Example:
+        >>> loss = fp.prototypical_loss(net(support), support_labels, net(query), query_labels)
+        >>> loss.backward()
     """
     mode = _option("reduction", reduction, _REDUCTIONS)
     batch = _batch(mode, support, support_labels, query, query_labels, ways, distance, temperature)
@@ -75,7 +87,10 @@ def prototypical_logits(
     """Return -distance / temperature from each query to each class mean, [Q, ways] or [B, Q, ways].
 
     Columns follow each episode's sorted labels, and a class with no support gets -inf.
-    The arguments are those of `prototypical_loss`.
+    The arguments and the errors are those of `prototypical_loss`.
+
+    Example:
+        >>> predictions = fp.prototypical_logits(support, support_labels, query).argmax(-1)
     """
     batch = _batch(op.LOGITS, support, support_labels, query, None, ways, distance, temperature)
     return autograd.run(batch)[0]
@@ -85,6 +100,12 @@ def prototypes(support: Tensor, support_labels: Tensor, *, ways: int | None = No
     """Return the class means, [ways, D] or [B, ways, D], in the type of `support`.
 
     Rows follow each episode's sorted labels, and a class with no support gets zeros.
+    The arguments and the errors are those of `prototypical_loss`.
+
+    Example:
+        >>> fp.prototypes(torch.tensor([[0.0], [2.0], [7.0]]), torch.tensor([4, 4, 9]))
+        tensor([[1.],
+                [7.]])
     """
     batch = _batch(op.PROTOTYPES, support, support_labels, None, None, ways, "sqeuclidean", None)
     return autograd.run(batch)[0]

@@ -31,7 +31,12 @@ class _Metric(torch.nn.Module):
 
 
 class PrototypicalLoss(_Metric):
-    """`prototypical_loss` with its options fixed. Pass an nn.Parameter to learn the temperature."""
+    """`prototypical_loss` with its options fixed. Pass an nn.Parameter to learn the temperature.
+
+    Example:
+        >>> criterion = fp.nn.PrototypicalLoss(distance="cosine")
+        >>> criterion(net(support), support_labels, net(query), query_labels).backward()
+    """
 
     def __init__(
         self,
@@ -58,6 +63,9 @@ class ProtoNet(_Metric):
 
     Supports and queries pass through the backbone as one batch. Call `.eval()` before testing:
     in training mode, BatchNorm lets each query's logits depend on the other queries.
+
+    Example:
+        >>> logits = fp.nn.ProtoNet(net).eval()(support_images, support_labels, query_images)
     """
 
     def __init__(

@@ -24,6 +24,10 @@ def spread() -> Iterator[None]:
 
     Every rank must make the same calls on the same features, and each gets the whole result.
     Outside this block a call involves no other rank, so one rank may evaluate on its own.
+
+    Example:
+        >>> with fp.spread():  # under torchrun, after init_process_group
+        ...     result = fp.evaluate(features, labels)
     """
     token = _spreading.set(True)
     try:
@@ -47,9 +51,6 @@ def rank_chunks(count: int, step: int) -> Iterator[tuple[int, int]]:
     rank, size = _rank_and_sharers()
     begin, end = count * rank // size, count * (rank + 1) // size
     return ((first, min(first + step, end)) for first in range(begin, end, step))
-
-
-my_runs = rank_chunks
 
 
 def sum_over_ranks(*tensors: Tensor) -> None:

@@ -78,9 +78,11 @@ class TritonBackend(LossKernels):
         with torch.cuda.device_of(rows):
             return hashing.hash_rows(rows)
 
-    def renumber(self, labels: Tensor, asked: Tensor | None) -> tuple[Tensor, Tensor | None, int]:
+    def renumber(
+        self, labels: Tensor, query_labels: Tensor | None
+    ) -> tuple[Tensor, Tensor | None, int]:
         with torch.cuda.device_of(labels):
-            return renumber.renumber(labels, asked)
+            return renumber.renumber(labels, query_labels)
 
     def forward(self, batch: Batch, saved: Tensor, output: Tensor, accuracy: Tensor | None) -> None:
         with torch.cuda.device_of(saved):
