@@ -92,10 +92,10 @@ def embed(
     else:
         name, pretrained = ModelName(""), wrap_module(model)
     called = f"the model {name.source or type(model).__name__}"
-    if inputs.modality not in pretrained.modalities:
+    if not pretrained.reads(inputs.modality):
         reads, has = ("text", "images") if inputs.modality == "image" else ("images", "text")
         raise ValueError(f"{called} reads {reads}, but the data is {has}")
-    if class_texts and "text" not in pretrained.modalities:
+    if class_texts and not pretrained.reads("text"):
         raise ValueError(f"{called} reads no text, so it cannot embed class_texts")
     if prompt is not None and inputs.modality == "image":
         raise ValueError("a prompt goes before texts, but the data is images")
@@ -104,7 +104,7 @@ def embed(
 
     with lent_to(target, pretrained.module), inference(pretrained.module, target, precision):
         vectors = None
-        if descriptions and "text" in pretrained.modalities:
+        if descriptions and pretrained.reads("text"):
             rows = _embed_texts(pretrained, [*descriptions.values()], prompt, target, batch_size)
             vectors = dict(zip(descriptions, rows, strict=True))
         if inputs.modality == "text":

@@ -60,25 +60,29 @@ def lent_to(device: torch.device, module: nn.Module) -> Iterator[None]:
     """Work on `device` with the module there, and afterwards put it back."""
     tensors = itertools.chain(module.parameters(), module.buffers())
     home = next((tensor.device for tensor in tensors), device)
-    try:
-        with working_on(device):
+    with working_on(device):
+        if home == device:  # visiting every layer takes as long as a small call
+            yield
+            return
+        try:
             module.to(device)
             yield
-    finally:
-        module.to(home)
+        finally:
+            module.to(home)
 
 
 @contextmanager
 def evaluating(network: nn.Module) -> Iterator[None]:
     """Turn off gradients and training mode, and afterwards give each layer its mode back."""
-    modes = {layer: layer.training for layer in network.modules()}
-    network.eval()
+    training = [layer for layer in network.modules() if layer.training]
+    if training:
+        network.eval()
     try:
         with torch.no_grad():
             yield
     finally:
-        for layer, mode in modes.items():
-            layer.training = mode
+        for layer in training:
+            layer.training = True
 
 
 @contextmanager

@@ -76,6 +76,11 @@ def test_class_names_go_through_the_text_tower(kind, padding, tiny, photos):
     assert_close(fp.embed(texts, tiny(kind), batch_size=1).features, expected)
 
 
+def test_a_text_tower_without_its_tokenizer_is_not_used(tiny, photos, tmp_path):
+    model = shutil.copytree(tiny("clip"), tmp_path / "m", ignore=shutil.ignore_patterns("token*"))
+    assert fp.embed(photos, model).class_embeddings is None
+
+
 def test_images_may_come_in_any_form(tiny, photos):
     model, expected = tiny("dinov2"), documented("dinov2", tiny("dinov2"), photos)
     (table := photos / "list.csv").write_text(

@@ -17,17 +17,19 @@ class Pretrained(ABC):
     """A network with its preprocessing, which runs on the host, and its pooling.
 
     Attributes:
-        modalities: what it reads, of "text" and "image".
         prompt: what its authors put before each text.
     """
 
     module: nn.Module
-    modalities: tuple[str, ...]
     prompt = ""
 
     def texts_at_once(self, batch_size: int | None) -> int:
         """Return how many texts `prepare_texts` should be given."""
         return batch_size or 32
+
+    @abstractmethod
+    def reads(self, modality: str) -> bool:
+        """Return whether it takes "text", or "image"."""
 
     @abstractmethod
     def prepare_texts(self, texts: Sequence[str], prompt: str) -> Batch: ...

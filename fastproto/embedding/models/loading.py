@@ -2,17 +2,16 @@
 
 import importlib.util
 import inspect
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
 from fastproto.embedding.models.base import Pretrained
+from fastproto.embedding.models.hub import has_file, not_found
 from fastproto.embedding.models.pooling import is_transformers_model
 from fastproto.embedding.models.sentences import SentenceEncoder
 from fastproto.embedding.models.vision import VisionModel, find_processor
@@ -24,10 +23,11 @@ def load_model(source: str) -> Pretrained:
     _require("transformers")
     from safetensors import SafetensorError
 
+    is_packaged = has_file(source, "modules.json")  # by sentence-transformers
     try:
         # Loading draws random numbers, and must not see the caller's default device.
-        with torch.random.fork_rng([]), torch.device("cpu"), _without_weight_bars():
-            return wrap_module(_load_module(source))
+        with torch.random.fork_rng([]), torch.device("cpu"), _quiet(not is_packaged):
+            return wrap_module((_load_sentence_encoder if is_packaged else _load_plain)(source))
     except (SafetensorError, RuntimeError) as error:
         raise ValueError(f"the weights of the model {source} cannot be read: {error}") from None
     except ValueError as error:
@@ -57,30 +57,33 @@ def wrap_module(module: nn.Module) -> Pretrained:
     return VisionModel(module, processor)
 
 
-def _load_module(source: str) -> nn.Module:
+def _load_plain(source: str) -> nn.Module:
+    """Load a model that transformers saved."""
     import transformers
 
-    is_packaged = _has_file(source, "modules.json")  # saved by sentence-transformers
-    if not is_packaged:
-        if not _has_file(source, "config.json"):
-            raise _not_found(source, "it has no config.json, or cannot be reached")
-        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-        saved_as = getattr(transformers, (config.architectures or [""])[0], None)
-        architecture = saved_as or transformers.MODEL_MAPPING[type(config)]
-        if _reads_images(architecture) and not config.is_encoder_decoder:
-            return _load_complete(architecture, source)
-        if architecture.main_input_name != "input_ids":
-            raise ValueError(f"{source} is a {architecture.__name__}, not a text or image encoder")
+    if not has_file(source, "config.json"):
+        raise not_found(source, "there is no config.json there, or the Hub cannot be reached")
+    config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    saved_as = getattr(transformers, (config.architectures or [""])[0], None)
+    architecture = saved_as or transformers.MODEL_MAPPING[type(config)]
+    if _reads_images(architecture) and not config.is_encoder_decoder:
+        return _load_complete(architecture, source)
+    if architecture.main_input_name != "input_ids":
+        raise ValueError(f"{source} is a {architecture.__name__}, not a text or image encoder")
+    module = _load_sentence_encoder(source)
+    _load_complete(type(module.transformers_model), source)  # it does not say what it found
+    if module.tokenizer.pad_token is None:  # as in GPT-2; padding is masked, so any token serves
+        module.tokenizer.pad_token = module.tokenizer.eos_token
+    return module
 
+
+def _load_sentence_encoder(source: str) -> Any:
     _require("sentence_transformers")
     from sentence_transformers import SentenceTransformer
 
-    module = SentenceTransformer(
+    return SentenceTransformer(
         source, device="cpu", trust_remote_code=False, model_kwargs={"dtype": torch.float32}
     )
-    if not is_packaged:  # sentence-transformers does not say which weights it found
-        _load_complete(type(module.transformers_model), source)
-    return module
 
 
 def _reads_images(architecture: Any) -> bool:
@@ -103,29 +106,6 @@ def _load_complete(architecture: Any, source: str) -> nn.Module:
     return module
 
 
-def _has_file(source: str, name: str) -> bool:
-    from huggingface_hub import errors, hf_hub_download
-
-    if os.path.exists(source):
-        return Path(source, name).is_file()
-    try:
-        hf_hub_download(source, name)
-    except errors.EntryNotFoundError:
-        return False
-    except errors.HFValidationError:
-        raise _not_found(source, "there is no such folder") from None
-    except errors.HfHubHTTPError as error:
-        raise _not_found(source, f"the Hub answered {error.response.status_code}") from None
-    return True
-
-
-def _not_found(source: str, reason: str) -> FileNotFoundError:
-    return FileNotFoundError(
-        f"the model {source} was not found: {reason}. Give a folder from save_pretrained, or a "
-        "Hugging Face name with its owner, such as sentence-transformers/all-MiniLM-L6-v2"
-    )
-
-
 def _require(library: str) -> None:
     if importlib.util.find_spec(library) is None:
         raise ModuleNotFoundError(
@@ -135,14 +115,17 @@ def _require(library: str) -> None:
 
 
 @contextmanager
-def _without_weight_bars() -> Iterator[None]:
-    """transformers draws a bar for each load, even into a log file."""
+def _quiet(checks_weights: bool) -> Iterator[None]:
+    """Hide transformers' bars, and its report on the weights where we check them ourselves."""
     from transformers.utils import logging
 
-    previous = logging.set_tqdm_hook(
+    verbosity = logging.get_verbosity()
+    hook = logging.set_tqdm_hook(
         lambda bar, args, options: bar(*args, **options | {"disable": True})
     )
+    logging.set_verbosity(logging.ERROR if checks_weights else verbosity)
     try:
         yield
     finally:
-        logging.set_tqdm_hook(previous)
+        logging.set_tqdm_hook(hook)
+        logging.set_verbosity(verbosity)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from sentence_transformers import SentenceTransformer
 
 _CPU_TOKENS, _GPU_TOKENS = 2**10, 2**14  # in one pass of the network
-_MOST_PADDING = 64  # tokens on a CPU, which cost about what one more pass does
+_MOST_PADDING = 32  # tokens on a CPU, which cost about what one more pass does
 # E5's model cards ask for this prompt on features for classification, but its files lack it.
 _E5, _E5_PROMPT = re.compile(r"(.*/)?(multilingual-)?e5-(small|base|large)(-v2)?/?"), "query: "
 
@@ -28,7 +28,6 @@ class SentenceEncoder(Pretrained):
 
     def __init__(self, module: "SentenceTransformer") -> None:
         self.module = module
-        self.modalities = tuple(kind for kind in ("text", "image") if module.supports(kind))
         prompts = {name.lower(): text for name, text in module.prompts.items()}
         source = getattr(module.transformers_model, "name_or_path", "")
         self.prompt = (
@@ -36,6 +35,9 @@ class SentenceEncoder(Pretrained):
             or prompts.get("classification")
             or (_E5_PROMPT if _E5.fullmatch(source) else "")
         )
+
+    def reads(self, modality: str) -> bool:
+        return self.module.supports(modality)
 
     def texts_at_once(self, batch_size: int | None) -> int:
         return batch_size or 1024

@@ -9,6 +9,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from fastproto.embedding.models.base import Batch, Pretrained
+from fastproto.embedding.models.hub import has_file
 from fastproto.embedding.models.pooling import image_features
 
 
@@ -19,17 +20,21 @@ class VisionModel(Pretrained):
 
     def __init__(self, module: Any, processor: Any) -> None:
         self.module, self.processor = module, processor
-        self.modalities = ("text", "image") if hasattr(module, "get_text_features") else ("image",)
+
+    def reads(self, modality: str) -> bool:
+        return modality == "image" or self._tokenizer is not None
 
     @cached_property
     def _tokenizer(self) -> Any:
+        """The text tower's, or None if there is no such tower or it was saved without one."""
         from transformers import AutoTokenizer
 
         source = self.module.name_or_path
-        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-        if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of no files
-            raise FileNotFoundError(f"{source} has no tokenizer, which it needs to read text")
-        return tokenizer
+        if not hasattr(self.module, "get_text_features"):
+            return None
+        if not has_file(source, "tokenizer_config.json"):
+            return None
+        return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
 
     def prepare_texts(self, texts: Sequence[str], prompt: str) -> Batch:
         config = self.module.config

@@ -10,6 +10,7 @@ from fastproto.embedding.datasets import conventions_of
 from fastproto.episodes.sizes import fit_defaults
 from fastproto.evaluation.comparison import compare
 from fastproto.evaluation.theory import intrinsic_dim, variance_ratio
+from fastproto.methods.method import MethodLike
 from fastproto.results.report import Report, percent
 from fastproto.training.defaults import class_sizes
 from fastproto.training.recipe import Recipe, describe_shots
@@ -61,7 +62,7 @@ def cao(bank: FeatureBank, protocol: dict[str, Any], sweep: dict[str, Any] | Non
     if sweep is not None:
         most = min(bank.dim, len(base.classes) - 1)  # directions that tell the classes apart
         grid = list(product(sorted({min(dim, most) for dim in DIMS}), RHOS))
-        methods = ["none", *starmap(EST, grid)]
+        methods: list[MethodLike] = ["none", *starmap(EST, grid)]
         plain, *results = compare(bank, methods=methods, interval="episodes", **sweep).values()
         scores["unswept"] = plain.average
         scores["sweep"] = [
