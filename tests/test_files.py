@@ -11,6 +11,7 @@ import zipfile
 import h5py
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 import safetensors.torch
 import scipy.io
@@ -53,6 +54,12 @@ WRITERS = {
     "doubles.mat": lambda path: scipy.io.savemat(path, {"X": ROWS, "Y": CODES[:, None] * 1.0}),
     "chars.mat": lambda path: scipy.io.savemat(path, {"features": ROWS, "labels": NAMES}),
     "cells.mat": lambda path: scipy.io.savemat(path, {"fea": ROWS, "gnd": NAMES.astype(object)}),
+    "struct.mat": lambda path: scipy.io.savemat(path, {"data": {"X": ROWS, "y": CODES}}),
+    "polars.arrow": pl.DataFrame(
+        {"v": ROWS, "y": pl.Series(NAMES, dtype=pl.Categorical)}
+    ).write_ipc,
+    "stacked.csv": pd.DataFrame(np.c_[ROWS, CODES].astype(float)).to_csv,
+    "comment.txt": lambda path: np.savetxt(path, np.c_[ROWS, CODES], header="my embeddings"),
     "records.pkl": pickled(FRAME.to_dict("records")),
     "lines.jsonl": lambda path: FRAME.to_json(
         path, orient="records", lines=True, double_precision=15

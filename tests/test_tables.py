@@ -184,6 +184,7 @@ def test_a_comma_that_may_mark_thousands(tmp_path):
         (with_columns(PLAIN, e=["NA"] * 30 + [1.5] * 6), "column 'e'.*'NA'"),
         (with_columns(PLAIN, e="1,234.5"), "column 'e'.*'1,234.5'"),
         (with_columns(embedding="AAAAgD8="), "cells of 'embedding'"),
+        (with_columns(clip_features="AAAAgD8="), "cells of 'clip_features'"),
         (with_columns(embedding=None), "cells of 'embedding'"),
         (with_columns(embedding="[[1.5, 2], [3, 4]]"), "several vectors in a cell"),
         (with_columns(embedding="tensor([1.5, ..., 2.5])"), "lists in 'embedding'"),
@@ -261,6 +262,7 @@ def rows_of(tmp_path, text, *columns, **options):
     [
         ("a,b\n1.5,2\n", [[1.5, 2]]),
         ("1.5,2.5\n", [[1.5, 2.5]]),
+        ('"a" "b" "name"\n"1" 1.5 2 "x, y"\n"2" 3 4.5 "y, z"\n', [[1.5, 2], [3, 4.5]]),
         ("1.5,2.5,class\n3.5,4.5,class\n", [[1.5, 2.5], [3.5, 4.5]]),
         ("NO,Val,label\n1.5,2.5,a\n", [[1.5, 2.5]]),
         ("0,0,0,0\n1.5,2,3,4\n", [[0, 0, 0, 0], [1.5, 2, 3, 4]]),

@@ -72,7 +72,7 @@ def _parse(
     if first == len(records):
         raise ValueError("it has no rows")
     width = dialect.usual_width(records[first:])[0]
-    sample = [cells for cells, _ in records[first:] if len(cells) == width]
+    sample = [record.cells for record in records[first:] if len(record.cells) == width]
     if len(header) == width - 1 and any(cells[-1] for cells in sample):
         header = ["", *header]  # R gives its row names no heading
     if any(header[width:]) or 0 < len(header) < width - 1:

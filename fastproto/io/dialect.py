@@ -14,6 +14,7 @@ _SAMPLE_ROWS = 24
 class Record(NamedTuple):
     cells: list[str]
     start: int  # in bytes
+    is_comment: bool
 
 
 def first_records(data: memoryview, separator: str, quoted: bool) -> list[Record]:
@@ -26,21 +27,23 @@ def first_records(data: memoryview, separator: str, quoted: bool) -> list[Record
         text = line[0].decode().removeprefix("# ")  # as np.savetxt marks its header
         cells = [x.strip() for x in re.findall(rf"({cell})[{separator}]", text + separator)]
         cells = [x[1:-1].replace('""', '"').strip() if x[:1] == x[-1:] == '"' else x for x in cells]
-        records.append(Record(cells, line.start()))
+        records.append(Record(cells, line.start(), line[0].startswith(b"# ")))
     return records
 
 
 def usual_width(records: list[Record]) -> tuple[int, int]:
     """Return the commonest number of cells, a late row's in a tie, and how many rows have it."""
-    return Counter(len(cells) for cells, _ in reversed(records)).most_common(1)[0]
+    return Counter(len(record.cells) for record in reversed(records)).most_common(1)[0]
 
 
 def find_separator(data: memoryview) -> str:
     """Return the separator that gives the most rows one width. Spaces can only part numbers."""
-    lines = [cells[0] for cells, _ in first_records(data, NO_SEPARATOR, False)]
+    lines = [record.cells[0] for record in first_records(data, NO_SEPARATOR, False)]
     is_named = lines[0].isidentifier() and meaning(lines[0]) == "features"
     if re.fullmatch(r"\[[^\]]*\]+", lines[-1]) or (is_named and all(map(VECTOR.match, lines[1:]))):
         return NO_SEPARATOR  # a list on each line
+    if re.match(r'"?[^",;|\t]*" "[^"]', lines[0]):  # R's header; its labels may have commas
+        return " "
     shapes = {mark: usual_width(first_records(data, mark, mark != "\t")) for mark in "\t;|,"}
     if rows := {mark: count for mark, (width, count) in shapes.items() if width > 1}:
         return max(rows, key=rows.__getitem__)
@@ -51,7 +54,7 @@ def find_separator(data: memoryview) -> str:
 
 def find_header(records: list[Record], has_header: bool | None) -> tuple[list[str], int]:
     """Return the header, if there is one, and the first row of data. Titles come before both."""
-    rows, width = [cells for cells, _ in records], usual_width(records)[0]
+    rows, width = [record.cells for record in records], usual_width(records)[0]
 
     def is_title(cells: list[str]) -> bool:
         is_short = 2 * sum(map(bool, cells)) <= width and not (len(cells) == width and cells[-1])
@@ -63,7 +66,8 @@ def find_header(records: list[Record], has_header: bool | None) -> tuple[list[st
     below = [cells for cells in rows[first + 1 :] if len(cells) >= len(rows[first]) and any(cells)]
     if _is_header(rows[first], below) if has_header is None else has_header:
         return rows[first], first + 1
-    if first and has_header is None and sum(map(bool, rows[first - 1])) > 1:
+    is_plain = first and has_header is None and not records[first - 1].is_comment
+    if is_plain and sum(map(bool, rows[first - 1])) > 1:
         return rows[first - 1], first  # no title, but a header of the wrong width
     while first and not any(rows[first - 1]):
         first -= 1

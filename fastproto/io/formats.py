@@ -50,6 +50,8 @@ def _read_matlab(path: Path) -> Any:
     except NotImplementedError:
         raise ValueError("it is in MATLAB's format 7.3; save it with -v7") from None
     arrays = {name: value for name, value in stored.items() if not name.startswith("__")}
+    for name in [name for name, value in arrays.items() if isinstance(value, dict)]:  # a struct
+        arrays |= {f"/{name}/{field}": value for field, value in arrays.pop(name).items()}
     for name, value in arrays.items():
         if isinstance(value, np.ndarray) and value.dtype.kind == "U":
             arrays[name] = np.char.rstrip(value)  # the rows of a char matrix are padded

@@ -79,6 +79,9 @@ def plain_table(table: "pa.Table") -> "pa.Table":
             table = table.set_column(place, field.name, pa.array(feature["names"]).take(codes))
         elif field.type == pa.string_view():
             table = table.set_column(place, field.name, table[place].cast(pa.large_string()))
+        elif pa.types.is_dictionary(field.type) and field.type.value_type == pa.string_view():
+            kind = pa.dictionary(field.type.index_type, pa.large_string())  # as polars saves it
+            table = table.set_column(place, field.name, table[place].cast(kind))
         elif field.name in index:
             table = table.set_column(place, _index_field(field.name, field.type), table[place])
     return table

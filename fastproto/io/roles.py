@@ -27,11 +27,13 @@ def named_labels(columns: Sequence[Column]) -> list[Column]:
 
 def find_labels(columns: Sequence[Column], named: Sequence[Column] | None = None) -> Column | None:
     """Return the column that is called the labels, or else the one whose values repeat."""
-    run = set(numbered_run(column.name for column in columns))
+    run = {*numbered_run(column.name for column in columns if column.kind == "number")}
     found = named_labels(columns) if named is None else [x for x in named if x in columns]
     if len(found) == 2 and is_relabelling(found[0].cells(), found[1].cells()):
         found = [max(found, key=lambda x: (x.kind == "text", len(x.name)))]  # names, not codes
-    found = found or [x for x in columns if _could_label(x, x.name in run)]
+    found = found or [x for x in columns if x.name not in run and _could_label(x)]
+    if not found and run and columns[len(columns) // 2].is_real:  # X and y, stacked and numbered
+        found = [x for x in (columns[0], columns[-1]) if _could_label(x)]
     if not found:
         return None
     only("labels", [column.name for column in found])
@@ -43,8 +45,8 @@ def find_labels(columns: Sequence[Column], named: Sequence[Column] | None = None
     return found[0]
 
 
-def _could_label(column: Column, is_in_run: bool) -> bool:
-    if column.kind not in (("text",) if is_in_run else ("text", "number")) or column.is_real:
+def _could_label(column: Column) -> bool:
+    if column.kind not in ("text", "number") or column.is_real:
         return False
     if meaning(column.name) in ("features", "index", "part", "time", "count"):
         return False
@@ -75,7 +77,11 @@ def find_features(columns: Sequence[Column], labels: np.ndarray | None) -> list[
     run = run if any(column.kind == "number" for column in run) else []
     named = [x for x in columns if meaning(x.name) == "features"]
     readings = [[x] for x in named if x.kind != "number" or "emb" in x.name.lower()]
-    if not readings and run and "emb" in (stem(run[0].name) or ""):
+    if (
+        not readings
+        and run
+        and re.search(r"(\b|_)emb(ed|edding)?s?(\b|_)", stem(run[0].name) or "")
+    ):
         readings = [_by_number(run)]
     if readings:
         return _only_reading(readings)
@@ -84,12 +90,12 @@ def find_features(columns: Sequence[Column], labels: np.ndarray | None) -> list[
     vectors = [x for x in columns if x.kind == "vector" and meaning(x.name) != "id"]
     widths = {x: len(x.first_vector) for x in vectors}
     widest = max([len(run), *(n for x, n in widths.items() if (x.first_vector % 1).any())])
-    # Beside something four times as wide, a few numbers are metadata.
+    # Beside something much wider, a few numbers are metadata.
     readings = [[x] for x in vectors if widths[x] > min(_SMALL, widest / 4)]
     if not usable and not readings:
         raise ValueError(f"it has no columns of numbers to use as features among {listed(by_name)}")
     if readings:
-        is_metadata = len(run) <= _SMALL and len(usable) <= widest / 4
+        is_metadata = len(run) <= _SMALL and 2 * len(usable) < max(1, widest)
         return _only_reading(readings if is_metadata else [*readings, usable])
     return _measurements(usable, run, labels)
 

@@ -8,7 +8,8 @@ from fastproto.io.names import plain_name
 from fastproto.utils.checks import first_few
 
 _MEANINGS = {
-    "features": r"((?!(has|is|n|num)_).*_)?emb(ed|edding)?s?|(all_)?(feat(ure)?|vector)s?",
+    "features": r"((?!(has|is|n|num)_).*_)?(emb(ed|edding)?s?|feat(ure)?s)"
+    r"(_(vectors?|values|list|array|json|str|b64|base64))?|(all_)?(feat(ure)?|vectors?)(_vectors?)?",
     "labels": r"(all_)?(labels?|class|targets?|category)(_?(name|text))?|y",
     "about labels": r"(.*_)?(labels?|class(es)?)(_.*)?|y_true|ground_truth",
     "id": r"(.*_)?(ids?|uu?id)|id_.*|(file|image|img)?_?(name|path)s?|files?|url"
@@ -16,11 +17,12 @@ _MEANINGS = {
     "index": r"idx|index|row|no|nr|unnamed_\d+|(index_)?level_\d+|index_\d+|",
     "part": r"split|set|subset|partition|fold|is_(train|test|val|valid)",
     "time": r"(.*_)?(timestamp|date|datetime)(_.*)?|.*ed_at",
-    "group": r"(subject|patient|participant|speaker|user|session|trial|batch|group)(_n[or]|_num)?",
+    "group": r"(subject|patient|participant|person|donor|animal|speaker|user|session|recording"
+    r"|trial|batch|group)(_n[or]|_num(ber)?)?",
     "count": r"(n|num)_.*|.*_count",
     # These may be measurements too.
     "moment": r"time|ts|year|month|day|start|end|frame",
-    "code": r"(.*_)?(idx|index|key)|number|line",
+    "code": r"(.*_)?(idx|index|key)|number|line|site|plate|run|visit|rep|device|camera|sample",
 }
 # In any notation, (0.5) and 1,234.5 too, so that one which cannot be read is refused by name.
 NUMBER = re.compile(
