@@ -10,6 +10,7 @@ from oracles import make_bank
 
 import fastproto as fp
 from fastproto.data.inputs import as_rows
+from fastproto.io import read_annotations, read_table
 
 ROWS = make_bank(3, 12, 4).flatten(0, 1).double().numpy().round(4)
 NAMES = np.array(["NA", "007", "7"]).repeat(12)
@@ -309,3 +310,19 @@ def test_known_columns_are_matched_by_name(tmp_path):
         rows_of(tmp_path, text, "sepal_length", "height")
     with pytest.raises(ValueError, match="'f2', 'f3' beyond the 2 expected"):
         rows_of(tmp_path, CLEAN, "f0", "f1")
+
+
+@pytest.mark.parametrize("header", [True, False])
+def test_a_training_file_with_numbered_labels_can_be_predicted_on(tmp_path, header):
+    text = pd.DataFrame(np.c_[ROWS, STEPS // 12]).to_csv(index=False, header=header)
+    assert_allclose(rows_of(tmp_path, text, *load(tmp_path, text).columns).features, ROWS)
+
+
+def test_tables_of_text(tmp_path):
+    path = tmp_path / "text.csv"
+    path.write_text('id;text;intent\n007;1,5;a\n8;"b; ""c""";a\n9;1e3;b\n10;NA;b\n')
+    table = read_table(path)
+    assert table["text"].to_pylist() == ["1,5", 'b; "c"', "1e3", "NA"]
+    assert read_annotations(table, "text") == (list("aabb"), ["007", "8", "9", "10"])
+    path.write_text("text\nwell, yes\nno, thanks\n")
+    assert read_table(path).to_pydict() == {"text": ["well, yes", "no, thanks"]}

@@ -175,7 +175,8 @@ class Column:
             raise ValueError(
                 f"{self.name!r} has no label in {len(rows):,} rows, from data row {rows[0] + 1}"
             )
-        _, firsts, merged = np.unique([*map(label_key, labels)], True, True)  # "1" and "1.0"
+        keys = np.array([*map(label_key, labels)])  # so that "1" and "1.0" are one
+        _, firsts, merged = np.unique(keys, return_index=True, return_inverse=True)
         return merged[codes], np.array([_tidy(labels[first]) for first in firsts])
 
 

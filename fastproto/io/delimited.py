@@ -36,6 +36,8 @@ def read_delimited(
     data = read_utf8(path, choices.encoding)
     if not re.search(rb"\S", memoryview(data)):
         raise ValueError("it is empty")
+    if as_text and re.match(rb"\w+\r?\n", memoryview(data)):  # under one word, commas are text
+        separator = dialect.NO_SEPARATOR
     separator = separator or dialect.find_separator(memoryview(data))
     if separator == " " and re.search(rb"(?m)^ |  | \r?$", memoryview(data)):  # aligned columns
         lines = (b" ".join(line.split()) for line in data.to_pybytes().splitlines())

@@ -55,7 +55,7 @@ class TableReader:
             self.label = _take(free, choices.label_column)
         for name in (ids and ids.name, choices.label_column):
             free.pop(name or "", None)
-        self.features = [free.pop(name) for name in self._asked_features([*free])]
+        self.features = [free.pop(name) for name in self._asked_features(free)]
         if choices.needs_labels and self.label is None:
             self.label = roles.find_labels([*free.values()], self.named_labels)
         if self.label is None and not self.filled.all():
@@ -88,14 +88,17 @@ class TableReader:
             note=self._note(features),
         )
 
-    def _asked_features(self, names: list[str]) -> list[str]:
+    def _asked_features(self, free: dict[str, Column]) -> list[str]:
         """Return the features if the caller names them, or has others that these must match."""
-        patterns, known = self.choices.patterns, self.choices.known_columns
+        patterns, known, names = self.choices.patterns, self.choices.known_columns, [*free]
         if patterns:  # a pattern such as "*" leaves the labels out
             labels = {column.name for column in self.named_labels} - set(patterns)
             return [name for name in find_names(patterns, names) if name not in labels]
-        if names == known:
-            return names
+        if known and set(known) <= set(names):
+            # Whole numbers that continue a run of real ones, as '#17' may, are its labels.
+            others = [free[name] for name in set(names).difference(known)]
+            if not others or (free[known[0]].is_real and not any(x.is_real for x in others)):
+                return list(known)
         return [names[place] for place in column_order(names, known) or ()]
 
     def _found_features(self, labels: Any, in_memory: bool) -> list[Column]:
