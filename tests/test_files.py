@@ -46,6 +46,9 @@ WRITERS = {
     "one token.npz": lambda path: np.savez(path, embeddings=ROWS[:, None], labels=CODES[:, None]),
     "labelled grid.npz": lambda path: np.savez(path, features=GRID, labels=CODES.reshape(3, 6)),
     "named grid.npz": lambda path: np.savez(path, features=GRID, labels=["a", "b", "c"]),
+    "two kinds.npz": lambda path: np.savez(
+        path, features=ROWS, labels=CODES, name_features=GRID[0]
+    ),
     "columns.npz": lambda path: np.savez(path, X=ROWS, Y=CODES[:, None]),
     "vectors.npz": lambda path: np.savez(
         path, embedding=np.fromiter(ROWS, object), bbox=ROWS * 2, y=CODES

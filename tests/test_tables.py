@@ -77,6 +77,7 @@ SAVED = {
     "tensors": with_vectors(lambda x: f"tensor([{x.tolist()}], device='cuda:0', grad_fn=<A>)"),
     "lists of tensors": with_vectors(lambda row: f"[{', '.join(f'tensor({x})' for x in row)}]"),
     "nested lists": with_vectors(lambda row: [row.tolist()], bbox="[1, 2, 3, 4]"),
+    "a lesser embedding": with_vectors(np.ndarray.tolist, umap_embedding="[1.5, 2]"),
     "tuples": with_vectors(lambda row: tuple(row.tolist()), "features"),
     "a run called an embedding": with_columns(score=ROWS[:, 0]).replace("f", "emb_"),
     "token ids": with_columns(input_ids="[101, 7, 8, 9, 102]"),

@@ -8,7 +8,7 @@ import numpy as np
 from fastproto.io import saved_bank
 from fastproto.io.layouts import BankArrays, Choices
 from fastproto.io.names import find_name, find_names, plain_name
-from fastproto.io.vocabulary import meaning, only
+from fastproto.io.vocabulary import meaning, named_features, only
 
 
 def shape_of(value: Any) -> tuple[int, ...]:
@@ -46,7 +46,7 @@ def _find_roles(shapes: dict[str, Any], choices: Choices) -> tuple[str, str | No
     asked = choices.label_column if choices.needs_labels else None, choices.id_column
     label, ids, group = (x and find_name(x, [*shapes]) for x in (*asked, choices.group_column))
     free = {n: meaning(n) for n in shapes if n not in (label, ids, group, *saved_bank.EXTRAS)}
-    named = [name for name in free if free[name] == "features"]
+    named = named_features(free)
     matrices = [n for n in free if shapes[n] and not is_column(shapes[n]) and free[n] != "labels"]
     matrices = [name for name in matrices if name in ("x", "X")] or matrices
     features = only("features", find_names(choices.patterns, [*shapes]) or named or matrices)

@@ -10,7 +10,7 @@ import numpy as np
 
 from fastproto.io.columns import Column
 from fastproto.io.names import listed, numbered_run, plain_name, stem
-from fastproto.io.vocabulary import meaning, only
+from fastproto.io.vocabulary import meaning, named_features, only
 
 # Excel's serials and yyyymmdd, then Unix time in seconds to nanoseconds, for about 2000 to 2040.
 _DATES = [(36e3, 52e3), (2e7, 2.05e7), *((9e8 * 1e3**k, 22e8 * 1e3**k) for k in range(4))]
@@ -48,7 +48,7 @@ def find_labels(columns: Sequence[Column], named: Sequence[Column] | None = None
 def _could_label(column: Column) -> bool:
     if column.kind not in ("text", "number") or column.is_real:
         return False
-    if meaning(column.name) in ("features", "index", "part", "time", "count"):
+    if meaning(column.name) in ("features", "some features", "index", "part", "time", "count"):
         return False
     return meaning(column.name) == "about labels" or 1 < column.distinct <= len(column.values) / 2
 
@@ -75,8 +75,8 @@ def find_features(columns: Sequence[Column], labels: np.ndarray | None) -> list[
     by_name = {column.name: column for column in columns}
     run = [by_name[name] for name in numbered_run(by_name)]
     run = run if any(column.kind == "number" for column in run) else []
-    named = [x for x in columns if meaning(x.name) == "features"]
-    readings = [[x] for x in named if x.kind != "number" or "emb" in x.name.lower()]
+    named = [by_name[name] for name in named_features(by_name)]
+    readings = [[x] for x in named if x.kind != "number" or x.name.lower().startswith("emb")]
     if (
         not readings
         and run

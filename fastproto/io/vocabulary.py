@@ -2,14 +2,15 @@
 
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from fastproto.io.names import plain_name
 from fastproto.utils.checks import first_few
 
 _MEANINGS = {
-    "features": r"((?!(has|is|n|num)_).*_)?(emb(ed|edding)?s?|feat(ure)?s)"
-    r"(_(vectors?|values|list|array|json|str|b64|base64))?|(all_)?(feat(ure)?|vectors?)(_vectors?)?",
+    "features": r"(all_)?(emb(ed|edding)?|feat(ure)?|vector)s?",
+    "some features": r"((?!(has|is|n|num)_).*_)?(emb(ed|edding)?s?|feat(ure)?s|feature_vector)"
+    r"(_(vectors?|values|list|array|json|str|b64|base64))?",
     "labels": r"(all_)?(labels?|class|targets?|category)(_?(name|text))?|y",
     "about labels": r"(.*_)?(labels?|class(es)?)(_.*)?|y_true|ground_truth",
     "id": r"(.*_)?(ids?|uu?id)|id_.*|(file|image|img)?_?(name|path)s?|files?|url"
@@ -43,6 +44,12 @@ def meaning(name: str) -> str | None:
     """Return the first of the meanings above that the name has."""
     plain = plain_name(name.rpartition("/")[2] if name.startswith("/") else name)
     return next((key for key, words in _MEANINGS.items() if re.fullmatch(words, plain)), None)
+
+
+def named_features(names: Collection[str]) -> list[str]:
+    """Return the names such as "embedding" or, failing those, such as "title_embedding"."""
+    plain = [name for name in names if meaning(name) == "features"]
+    return plain or [name for name in names if meaning(name) == "some features"]
 
 
 def is_value(cell: str) -> bool:
