@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 import fastproto as fp
 
 LABELS = np.arange(120) % 6
+ROWS = np.random.default_rng(0).standard_normal((120, 2))
 
 
 def make_sampler(**options):
@@ -36,6 +37,32 @@ def test_mixed_shots_split_into_labelled_supports_and_queries():
         shots.append(len(support) // 3)
     assert set(shots) == {1, 2, 3, 4}
     assert chisquare(np.bincount(shots)[1:]).pvalue > 1e-3
+
+
+def test_a_range_of_ways_gives_the_episodes_of_evaluate():
+    options = {"ways": range(2, 6), "episodes": 40, "shots": 2, "queries": 4}
+    sampler, indices = make_sampler(**options), fp.evaluate(ROWS, LABELS, **options).indices
+    for batch, *expected in zip(sampler, *indices.arrays, strict=True):
+        parts = sampler.split(torch.tensor(batch))
+        for rows, labels, padded in zip(parts[::2], parts[1::2], expected, strict=True):
+            assert rows.tolist() == padded[padded >= 0].tolist()
+            assert labels.tolist() == (padded >= 0).nonzero()[0].tolist()
+
+
+def test_ranks_take_each_step_with_one_shape():
+    options = {"ways": range(2, 6), "shots": [1, 3], "world_size": 2}
+    first, second = (list(make_sampler(rank=rank, **options)) for rank in range(2))
+    assert first != second
+    assert [len(batch) for batch in first] == [len(batch) for batch in second]
+
+
+def test_labels_tell_apart_two_shapes_of_one_length():
+    sampler = make_sampler(ways=[2, 3], shots=[2, 5], episodes=30)  # 2 x 9 and 3 x 6 rows
+    for batch in sampler:
+        support, ways, query, _ = sampler.split(torch.tensor(batch), LABELS[batch])
+        assert (LABELS[support] == LABELS[query[::4]][ways]).all()
+    with pytest.raises(ValueError, match=r"split\(batch, labels\)"):
+        sampler.split(torch.zeros(18))
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,10 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 from oracles import make_bank
+from scipy.special import stdtrit
 
 import fastproto as fp
+from fastproto.results.interval import student_quantile
 
 CENTRES = make_bank(8, 1, 16, spread=0.1) * 0.55 + 0.5
 
@@ -36,9 +38,52 @@ def test_coverage(hardware, rows):
         assert (errors <= [curve.ci95 for curve in curves]).mean() < 0.85
 
 
-def test_copies_of_a_row_count_once_when_they_are_a_group():
+def test_a_transductive_interval_counts_what_queries_do_to_each_other():
+    """Without that, it is a quarter too narrow at one shot."""
+    options = {
+        "head": "soft-kmeans",
+        "shots": 1,
+        "queries": 10,
+        "episodes": 200,
+        "interval": "fresh",
+    }
+    for rows in (11, 20):  # at 11, each episode holds every row of its classes
+        results = [fp.evaluate(fresh_bank(rows, seed), seed=seed, **options) for seed in range(100)]
+        accuracy, width = np.array([result.columns[:, 0] for result in results]).T
+        assert 0.9 < width.mean() / (1.96 * accuracy.std(ddof=1)) < 1.4
+
+
+def test_rows_that_no_episode_uses_change_nothing():
+    """A large bank's cells are hashed, and a small one's indexed."""
+    rows, labels = fresh_bank(20, 0).flatten(0, 1), np.arange(160) // 20
+    more = torch.cat([rows, fresh_bank(6250, 1).flatten(0, 1)]), np.append(labels, [8] * 50_000)
+    bank = fp.FeatureBank(*more, split=dict.fromkeys(range(8), "test") | {8: "train"})
+    small, large = (
+        fp.evaluate(*x, episodes=200, interval="fresh") for x in ((rows, labels), [bank])
+    )
+    assert_allclose(small.fresh_ci95, large.fresh_ci95, rtol=1e-6)
+
+
+def test_a_long_run_measures_the_rows_on_its_first_episodes(monkeypatch):
+    bank, options = fresh_bank(20, 0), {"shots": 1, "queries": 9, "interval": "fresh"}
+    short = fp.evaluate(bank, episodes=500, **options)
+    monkeypatch.setattr("fastproto.results.interval._MOST_SLOTS", 500 * 50)
+    long = fp.evaluate(bank, episodes=20_000, **options)
+    by_rows = [x.fresh_ci95**2 - x.ci95**2 for x in (short, long)]
+    assert_allclose(*by_rows, rtol=1e-3)
+
+
+def test_few_episodes_take_students_quantile():
+    freedom = [1, 2, 3, 5, 30, 1000]
+    assert_allclose([*map(student_quantile, freedom)], stdtrit(freedom, 0.975), rtol=0.01)
+    result = fp.evaluate(fresh_bank(2000, 0), shots=1, episodes=4, interval="fresh")
+    assert_allclose(result.fresh_ci95, result.ci95 * stdtrit(3, 0.975) / 1.96, rtol=0.02)
+
+
+def test_near_copies_of_a_row_count_once_when_they_are_a_group():
     bank, options = fresh_bank(40, 0), {"shots": 1, "interval": "fresh"}
     copies, groups = bank.repeat_interleave(6, 1), np.arange(8 * 240) // 6
+    copies += 0.02 * torch.randn(copies.shape, generator=torch.Generator().manual_seed(0))
     plain = fp.evaluate(bank, **options).fresh_ci95
     assert_allclose(fp.evaluate(copies, groups=groups, **options).fresh_ci95, plain, rtol=0.15)
     assert fp.evaluate(copies, **options).fresh_ci95 < 0.6 * plain

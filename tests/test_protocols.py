@@ -1,5 +1,9 @@
 """Query pools, groups and shots that vary, against float64 on the same episodes."""
 
+import hashlib
+from collections import Counter
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -31,6 +35,17 @@ PROTOCOLS = {
         "min_shots": 1,
         "queries": 3,
     },
+}
+# From version 0.1.0 at seed 3: a digest of 1,001 episodes' indices, and their fresh intervals.
+RELEASED = {
+    "pool": ("b388f82a05b0", [0.06392, 0.03212, 0.04807, 0.0467]),
+    "whole pool": ("ff66581a2b66", [0.06314, 0.03153, 0.0467, 0.04583]),
+    "part of the pool": ("996921ec2e7d", [0.05224, 0.03268, 0.0419, 0.04049]),
+    "other rows": ("fd1d326d1452", [0.03528, 0.03101, 0.03576, 0.03336]),
+    "groups": ("b143b265ce90", [0.05521, 0.03054, 0.04063, 0.04084]),
+    "varying": ("f0f1fd848f24", [0.04077, 0.03118, 0.03714, 0.03628]),
+    "many varying": ("49cdbefc8271", [0.03803, 0.04343, 0.04129]),
+    "everything": ("8c26e09930bc", [0.0584, 0.03037, 0.04082, 0.04251]),
 }
 
 
@@ -68,6 +83,14 @@ def test_every_back_end_matches_float64(device, route, name, monkeypatch):
     on_device = source.fetch(*source.parts(0, 3), device)[1:3]
     monkeypatch.setenv("FASTPROTO_BACKEND", "reference")
     assert fp.Episodes(*on_device) == run(name, episodes=3).indices
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_a_seed_keeps_its_episodes_and_its_interval(hardware, name):
+    result = run(name, episodes=1001, seed=3, interval="fresh", by_class=False, device=hardware)
+    digest = hashlib.sha256(b"".join(x.astype("<i8").tobytes() for x in result.indices.arrays))
+    assert digest.hexdigest()[:12] == RELEASED[name][0]
+    assert_allclose([*result.fresh_ci95, result.average_fresh_ci95], RELEASED[name][1], rtol=2e-3)
 
 
 @pytest.mark.parametrize("name", ["whole pool", "many varying"])
@@ -222,6 +245,13 @@ def test_defaults_are_lowered_to_fit_the_groups():
     assert "lowered to fit the classes' groups" in str(result)
 
 
+def test_defaults_need_only_suit_the_classes_that_meet():
+    labels = np.arange(1000).repeat(40)
+    speakers = np.random.default_rng(0).integers(0, 20, len(labels))
+    result = fp.evaluate(make_bank(1000, 40, 2).flatten(0, 1), labels, groups=speakers, episodes=50)
+    assert (result.shots[-1], result.queries, result.remarks) == (10, 15, [])
+
+
 def test_groups_undo_the_flattery_of_near_duplicates():
     clips = torch.randn(5, 40, 1, 30, generator=torch.Generator().manual_seed(0))
     frames, groups = clips[:, :4].expand(-1, -1, 10, -1).flatten(1, 2), np.arange(200) // 10
@@ -299,3 +329,28 @@ def test_by_class_speaks_in_the_users_labels():
     frame = by_class.to_frame().query("shots == 5").sort_values("accuracy")
     assert str(by_class).splitlines()[3].startswith(frame["class"].iloc[0])
     assert result.to_dict()["by_class"] == by_class.to_dict()
+
+
+def test_by_class_at_ten_thousand_classes():
+    bank, options = make_bank(10_000, 4, 3), {"shots": [2, 1], "queries": 2, "episodes": 300}
+    result = fp.evaluate(bank, by_class=True, **options)
+    by_class, rows, expected = result.by_class, bank.flatten(0, 1).double().numpy(), Counter()
+    for place, k in enumerate(result.shots):
+        for support, ways, query, _ in literal_episodes(result, k):
+            chosen = nearest_mean(rows[support], ways, rows[query]).argmax(1)
+            pairs = zip(query // 4, support[chosen * k] // 4, strict=True)
+            expected.update(
+                (place, true, predicted) for true, predicted in pairs if true != predicted
+            )
+    listed = by_class.to_dict()
+    assert listed["confusion"] is None
+    assert {x[:3]: x[3] for x in zip(*listed["mistakes"].values(), strict=True)} == expected
+    assert_allclose(np.nansum(by_class.accuracy * by_class.queries, 1) / 3000, result.accuracy)
+    assert len(str(by_class).splitlines()) == 10_003
+
+
+def test_a_matrix_that_would_not_fit_is_refused_by_name(monkeypatch):
+    by_class = fp.evaluate(make_bank(3000, 3, 2), episodes=9, by_class=True).by_class
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=10**8))
+    with pytest.raises(ValueError, match=r"3,000 classes would take .* read `mistakes`"):
+        _ = by_class.confusion

@@ -32,14 +32,14 @@ void mark_hits(const Visits& visits, int64_t first, int64_t count, int64_t slots
   }
 }
 
-void effects_of(const Visits& visits, Address hits, std::array<int64_t, 3> sizes,
-                Address class_rows, Address stratum_cells, Address even_places, Address odd_places,
-                Address effects, int threads) {
+void effects_of(const Visits& visits, Address hits, Address guesses, std::array<int64_t, 3> sizes,
+                Address stratum_rows, Address stratum_cells, Address even_places,
+                Address odd_places, Address effects, int threads) {
   const auto [classes, strata, units] = sizes;
   const std::array<const int64_t*, 2> places{at<int64_t>(even_places), at<int64_t>(odd_places)};
   sum_effects(visits,
-              {at<uint8_t>(hits), classes, strata, units, at<int64_t>(class_rows),
-               at<int64_t>(stratum_cells), places, at<float>(effects)},
+              {at<uint8_t>(hits), at<float>(guesses), classes, strata, units,
+               at<int64_t>(stratum_rows), at<int64_t>(stratum_cells), places, at<float>(effects)},
               threads);
 }
 

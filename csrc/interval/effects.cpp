@@ -53,13 +53,19 @@ class Task {
   };
   struct Stratum {
     Floats hits, surprises, uses, pairs;
-    float weight, episodes;
+    float weight, visits, episodes;
   };
+
+  int64_t lanes() const { return std::min<int64_t>(kShots, shots_ - first_shot_); }
 
   Floats hits_of(int64_t query) const {
     int32_t bytes;  // little-endian; those past the last shot fill lanes that are never written
     std::memcpy(&bytes, hits_ + query * shots_, kShots);
     return where((Ints{1, 1 << 8, 1 << 16, 1 << 24} & bytes) != 0, Floats{} + 1);
+  }
+
+  Floats surprise_of(int64_t query, int32_t cell) const {
+    return (hits_of(query) - queries_[cell].expected) * queries_[cell].stretch;
   }
 
   Ints is_used(const Parity::Support& support) const {
@@ -120,8 +126,7 @@ class Task {
         for (int64_t query = way.first_query; query < way.last_query; ++query) {
           const int32_t cell = visits_.queries[query];
           if (cell < 0) continue;
-          const Floats surprise =
-              (hits_of(query) - queries_[cell].expected) * queries_[cell].stretch;
+          const Floats surprise = surprise_of(query, cell);
           sum += surprise, pairs_[cell] += surprise * balance;
         }
         total += sum * weight;
@@ -132,26 +137,51 @@ class Task {
         const Ints used = is_used(supports[i]);
         sums.surprises += where(used, total), sums.uses += where(used, Floats{} + 1);
       }
+      if (job_.guesses) credit_queries(episode, total);
+    }
+  }
+
+  // A transductive method's queries also act as supports do, on the surprise of all the others.
+  void credit_queries(const Parity::Episode& episode, Floats total) {
+    const float weight = weight_of(episode);
+    const int64_t last = visits_.ways[episode.last_way - 1].last_query;
+    for (int64_t query = visits_.ways[episode.first_way].first_query; query < last; ++query) {
+      const int32_t cell = visits_.queries[query];
+      if (cell >= 0) supports_[cell].surprises += total - surprise_of(query, cell) * weight;
     }
   }
 
   void write_effects() {
+    const float as_support = job_.guesses ? 1 : 0;  // what a visit as a query counts for
+    Floats guesses = {};
+    if (job_.guesses) std::memcpy(&guesses, job_.guesses + first_shot_, lanes() * sizeof(float));
     for (size_t i = 0; i < cells_.size(); ++i) {
       Stratum& stratum = strata_[cells_[i].stratum];
       stratum.surprises += supports_[i].surprises, stratum.uses += supports_[i].uses;
-      stratum.pairs += pairs_[i];
+      stratum.pairs += pairs_[i], stratum.visits += queries_[i].visits;
     }
     for (size_t i = 0; i < cells_.size(); ++i) {
       if (job_.places[half_][i] < 0) continue;
-      const int64_t number = cells_[i].stratum % job_.classes;
-      const Stratum &own = strata_[cells_[i].stratum], &drawn = strata_[number];
-      // A row among the supports displaces another of its class, which hides part of its effect.
-      const float rows = job_.class_rows[number];
-      const Floats unhide = (rows - 1) / at_least(rows - drawn.uses / drawn.episodes, 1);
-      const Floats usual = own.surprises / at_least(own.uses, 1);
-      write(1, i, unhide * (supports_[i].surprises - supports_[i].uses * usual));
-      const Floats usual_pairs = own.pairs / std::max(own.weight, 1e-30f);
-      write(2, i, unhide * (pairs_[i] - queries_[i].weight * usual_pairs));
+      const AsQuery& query = queries_[i];
+      const int64_t stratum = cells_[i].stratum, number = stratum % job_.classes;
+      const Stratum &own = strata_[stratum], &drawn = strata_[number];
+      const float rows = job_.stratum_rows[stratum], class_rows = job_.stratum_rows[number];
+      const float weight = std::max(own.weight, 1e-30f);
+
+      // A row that is drawn displaces another of its class, which hides part of its effect.
+      const Floats uses = own.uses + as_support * own.visits, spare = rows - uses / drawn.episodes;
+      const Floats usual =
+          (supports_[i].uses + as_support * query.visits) * own.surprises / at_least(uses, 1);
+      Floats effect = (supports_[i].surprises - usual) * (rows - 1) / at_least(spare, 1);
+      if (job_.guesses && own.visits > 0) {
+        // Rows that are in every episode of their class hide all of it.
+        const Floats guess = guesses * query.weight * (query.expected - own.hits / weight);
+        effect = spare < 0.5f ? guess : effect;
+      }
+      write(1, i, effect);
+
+      const Floats pairs = pairs_[i] - query.weight * own.pairs / weight;
+      write(2, i, pairs * (class_rows - 1) / at_least(class_rows - drawn.uses / drawn.episodes, 1));
     }
   }
 
@@ -164,7 +194,7 @@ class Task {
     effect *= std::sqrt(size / std::max(size - 1, 1.0f)) /
               (visits_.episodes[0].queries * visits_.episodes.size());
     float* to = job_.effects + ((kind * 2 + half_) * shots_ + first_shot_) * job_.units + place;
-    for (int64_t lane = 0; lane < std::min<int64_t>(kShots, shots_ - first_shot_); ++lane) {
+    for (int64_t lane = 0; lane < lanes(); ++lane) {
       to[lane * job_.units] += effect[lane];
     }
   }

@@ -121,10 +121,12 @@ class Visits {
 
 struct EffectsJob {
   const uint8_t* hits;  // from mark_hits, and then three more bytes
+  // Null for an inductive method. Otherwise [shots]: a row's effect on other queries over that on
+  // itself, to be assumed where it cannot be measured.
+  const float* guesses;
   int64_t classes, strata, units;
-  const int64_t* class_rows;             // [classes], that supports are drawn from
-  const int64_t* stratum_cells;          // [strata], visited or not
-  std::array<const int64_t*, 2> places;  // each half's cells among the `units`, or -1
+  const int64_t *stratum_rows, *stratum_cells;  // [strata], visited or not
+  std::array<const int64_t*, 2> places;         // each half's cells among the `units`, or -1
   float* effects;  // out, zeroed [as a query | as a support | in pairs, halves, shots, units]
 };
 

@@ -97,7 +97,7 @@ class Runner:
                 as_table(bank.table.rows)  # names the rows, if they changed after they were checked
             raise ValueError(f"the method {method.name} overflowed on these features; rescale them")
         if self._interval and hits is not None:
-            counts = counts._replace(influence=self._interval.influence(hits))
+            counts = counts._replace(influence=self._interval.influence(hits, method.transductive))
         by_class = confusion.finish() if confusion else None
         backend = f"{' and '.join(sorted(routes))} on {device}"
         return Result(

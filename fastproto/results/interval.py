@@ -3,9 +3,11 @@
 To first order it is a sum of independent terms, one for each unit: a row, or a group where there
 are groups. A unit acts as a query and as a support, and the episodes show both effects. Even and
 odd episodes estimate them apart, so that their product holds no noise from the choice of episodes.
+Under a transductive method a query also acts on the other queries, which counts as a support does.
 docs/protocols.md gives the measured coverage.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -25,6 +27,9 @@ from fastproto.utils.memory import chunk_length
 
 # The slots, and the slots times shots, of the episodes that are kept; later ones would add little.
 _MOST_SLOTS, _MOST_DECISIONS = 2**24, 2**27
+# Under the transductive heads, the variance that rows cause in other queries was up to this, over
+# the shot, times what they cause in themselves.
+_TRANSDUCTIVE_RATIO = 3
 
 
 class Influence(NamedTuple):
@@ -32,6 +37,7 @@ class Influence(NamedTuple):
 
     effects: np.ndarray  # [as a query | as a support | in pairs, even | odd, shots, units]
     units: np.ndarray  # those in both halves; any other adds nothing to a product of the two
+    ratios: np.ndarray  # [shots]: a guess at the variance as a support over that as a query
     quantile: float  # for 95%
     pool_ratio: float | None  # the pool's cells for each one that supports come from
     remark: str | None
@@ -39,18 +45,26 @@ class Influence(NamedTuple):
     def minus(self, other: "Influence", shots: list[int]) -> "Influence | None":
         if not np.array_equal(self.units, other.units):
             return None
-        return self._replace(effects=self.effects - other.effects[:, :, shots])
+        return self._replace(
+            effects=self.effects - other.effects[:, :, shots],
+            ratios=np.maximum(self.ratios, other.ratios[shots]),
+        )
 
     def half_widths(self) -> np.ndarray:
         """Return the 95% half-width that the rows cause, at each shot and then on their average."""
-        parts = self.effects, self.effects.mean(2, keepdims=True)
-        return self.quantile * np.sqrt(np.concatenate([self._variance(*x) for x in parts]))
+        average = self._variance(
+            self.effects.mean(2, keepdims=True), self.ratios.mean(keepdims=True)
+        )
+        return self.quantile * np.sqrt(
+            np.append(self._variance(self.effects, self.ratios), average)
+        )
 
-    def _variance(self, query: np.ndarray, support: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    def _variance(self, effects: np.ndarray, ratios: np.ndarray) -> np.ndarray:
+        query, support, pairs = effects
         as_query = _sum_of_products(*query)[0].clip(0)
         # A support shares each episode with all the others, so few episodes measure it badly. A
-        # figure within its noise yields to a guess: that a row matters as much in either role.
-        guess = as_query * (self.pool_ratio or 1)
+        # figure within its noise yields to a guess.
+        guess = as_query * ratios * (self.pool_ratio or 1)
         as_support = _steadied(*_sum_of_products(*support), guess).clip(0)
         most = 2 * np.sqrt(as_query * as_support)
         sums, errors = _sum_of_products(query, support[::-1])
@@ -90,7 +104,7 @@ class FreshInterval:
         self._protocol, population, shots = protocol, protocol.population, sorted(protocol.slots)
         self._cells, units = _count_cells(population)
         cells, classes = int(self._cells.sum()), len(population.support.classes)
-        self._quantile = _quantile(units * (1 - np.count_nonzero(self._cells) / cells))
+        self._quantile = student_quantile(units * (1 - np.count_nonzero(self._cells) / cells))
         pooled = int(self._cells[classes:].sum())
         self._pool_ratio = pooled / (cells - pooled) if population.has_pool else None
 
@@ -100,7 +114,7 @@ class FreshInterval:
         kept = [part.take(0, int(np.searchsorted(part.numbers, last))) for part in parts]
         self._starts = np.cumsum([0, *(len(part.numbers) for part in kept)]).tolist()
         cells = min(cells, sum(len(part.numbers) * part.slots for part in kept))
-        rows = population.support.rows + population.query.rows * population.has_pool
+        rows = sum(side.rows for side in _sides(population))
         self._visits = Visits(_units_of(population), shots, cells, rows)
         classes_of = _class_finder(protocol)
         for place, part in enumerate(kept):
@@ -120,17 +134,31 @@ class FreshInterval:
         if (count := self._starts[part + 1] - first) > 0:
             self._visits.mark_hits(first, predictions[:count], hits)
 
-    def influence(self, hits: Tensor) -> Influence:
+    def influence(self, hits: Tensor, is_transductive: bool) -> Influence:
         sum_over_ranks(hits)
-        protocol, rows = self._protocol, self._protocol.population.support.classes.sizes
-        effects = self._visits.effects(hits, rows, self._cells, self._places, len(self._units))
-        effects = effects[:, :, protocol.asked_order]
-        return Influence(effects, self._units, self._quantile, self._pool_ratio, _caveat(protocol))
+        protocol, sides = self._protocol, _sides(self._protocol.population)
+        rows = np.concatenate([side.classes.sizes for side in sides])
+        strata = len(sides[0].classes), rows, self._cells
+        ratios = _TRANSDUCTIVE_RATIO * is_transductive / np.sort(protocol.slots).clip(1)
+        guesses = np.sqrt(ratios) if is_transductive else None
+        effects = self._visits.effects(hits, guesses, *strata, self._places, len(self._units))
+        return Influence(
+            effects[:, :, protocol.asked_order],
+            self._units,
+            ratios.clip(1)[protocol.asked_order],  # a row matters as much in either role, at least
+            self._quantile,
+            self._pool_ratio,
+            _caveat(protocol),
+        )
+
+
+def _sides(population: Population) -> list[Side]:
+    return list(population) if population.has_pool else [population.support]
 
 
 def _count_cells(population: Population) -> tuple[np.ndarray, int]:
     """Return the cells of each stratum, the pool's last, and the number of units."""
-    sides: list[Side] = list(population[: 1 + population.has_pool])
+    sides = _sides(population)
     if not population.has_groups:
         cells = np.concatenate([side.classes.sizes for side in sides])
         return cells, int(cells.sum())
@@ -179,12 +207,14 @@ def _distinct(values: np.ndarray) -> np.ndarray:
     return ordered[np.diff(ordered, prepend=-1) != 0]
 
 
-def _quantile(freedom: float) -> float:
-    if freedom > 150:
-        return 1.96 + 2.4 / freedom  # exact to four digits, without SciPy's slow import
-    from scipy.special import stdtrit
+def student_quantile(freedom: float) -> float:
+    """Return the 97.5% point of Student's t, without SciPy's slow import.
 
-    return float(stdtrit(max(1.0, freedom), 0.975))
+    From two degrees of freedom up, it is the Cornish-Fisher series, which is within 1%.
+    """
+    if freedom < 2:
+        return math.tan(0.475 * math.pi)
+    return float(np.polyval([1.5895, 2.5558, 2.8225, 2.3723, 1.96], 1 / freedom))
 
 
 def _caveat(protocol: Protocol) -> str | None:

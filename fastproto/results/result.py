@@ -11,7 +11,7 @@ from fastproto.episodes.protocol import Protocol
 from fastproto.episodes.source import Episodes
 from fastproto.io.layouts import Path
 from fastproto.results.confusion import ByClass
-from fastproto.results.interval import Influence
+from fastproto.results.interval import Influence, student_quantile
 from fastproto.results.plots import plot_curves
 from fastproto.results.report import Report, Tabular, percent, plain, records_of
 
@@ -76,7 +76,8 @@ class Curve(Tabular):
         # [2, shots + 1]: the accuracy and the interval that is shown, with the average last.
         self.columns = np.array([[*self.accuracy, self.average], [*self.ci95, self.average_ci95]])
         if influence is not None:
-            self.columns[1] = widths = np.hypot(self.columns[1], influence.half_widths())
+            by_episodes = self.columns[1] * student_quantile(self.episodes - 1) / 1.96
+            self.columns[1] = widths = np.hypot(by_episodes, influence.half_widths())
             self.fresh_ci95, self.average_fresh_ci95 = widths[:-1], widths[-1].item()
 
     @property

@@ -35,8 +35,9 @@ class Visits:
     def sum_effects(
         self,
         hits: int,
+        guesses: int,
         sizes: Sequence[int],
-        class_rows: int,
+        stratum_rows: int,
         stratum_cells: int,
         even_places: int,
         odd_places: int,

@@ -21,9 +21,7 @@ class Units(NamedTuple):
 class Visits:
     """Where a run's episodes used each row. Any number of methods' hits can be set against it."""
 
-    def __init__(
-        self, sides: tuple[Units, Units], shots: list[int], cells: int, rows: int
-    ) -> None:
+    def __init__(self, sides: tuple[Units, Units], shots: list[int], cells: int, rows: int) -> None:
         """The episodes will visit at most so many `cells`, of banks that have so many `rows`."""
         self._shots = len(shots)
         self._groups = [None if groups is None else _int64(groups) for groups, *_ in sides]
@@ -62,18 +60,23 @@ class Visits:
     def effects(
         self,
         hits: Tensor,
-        class_rows: np.ndarray,
+        guesses: np.ndarray | None,
+        classes: int,
+        stratum_rows: np.ndarray,
         stratum_cells: np.ndarray,
         places: list[np.ndarray],
         units: int,
     ) -> np.ndarray:
         """Return float32 [3, 2, shots, units]. The arguments are those of `EffectsJob`."""
         effects = np.zeros((3, 2, self._shots, units), np.float32)
-        arrays = [*map(_int64, (class_rows, stratum_cells, *places)), torch.from_numpy(effects)]
-        sizes = len(class_rows), len(stratum_cells), units
+        arrays = [*map(_int64, (stratum_rows, stratum_cells, *places)), torch.from_numpy(effects)]
+        assumed = None if guesses is None else torch.from_numpy(guesses.astype(np.float32))
+        sizes = classes, len(stratum_cells), units
         rows, cells, even, odd, output = map(address, arrays)
-        threads = torch.get_num_threads()
-        self._visits.sum_effects(address(hits), sizes, rows, cells, even, odd, output, threads)
+        self._visits.sum_effects(
+            address(hits), address(assumed), sizes, rows, cells, even, odd, output,
+            torch.get_num_threads(),
+        )  # fmt: skip
         return effects
 
 
