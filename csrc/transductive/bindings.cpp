@@ -9,7 +9,8 @@ namespace {
 
 void score_episodes(const Kernels& kernels, const ScoreJob& job, const Head& head, Address outliers,
                     int64_t count, Address novelty, int threads) {
-  kernels.score_episodes(job, {at<int64_t>(outliers), count, at<double>(novelty)}, head, threads);
+  kernels.score_episodes(job, {at<int64_t>(outliers), count, at<double>(novelty)}, head,
+                         raise_pending_signal, threads);
 }
 
 }  // namespace

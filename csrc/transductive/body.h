@@ -9,6 +9,7 @@
 #include "../heads/gather.h"
 #include "../heads/tally.h"
 #include "packs.h"
+#include "preparation.h"
 #include "episode.h"
 #include "products.h"
 #include "view.h"

@@ -1,13 +1,6 @@
 // An episode's rows in float32: its queries, and then its supports shot by shot, so that each shot
 // count takes a leading block. Empty slots are left out.
 
-// What a head does to each row, whatever the shots. The power comes first.
-struct Preparation {
-  bool is_unit;     // L2
-  bool is_centred;  // on the queries' mean, which saves digits for a head that ignores the origin
-  std::optional<float> power = {};
-};
-
 class Episode {
  public:
   Episode(const ScoreJob& job, const OpenSet& open) : job_(job), open_(open), dim_(job.table.dim) {}
@@ -19,6 +12,7 @@ class Episode {
     scratch_.resize(2, vectors_in(dim_) * sizeof(Real<T>) / sizeof(float));
     read_rows<T>(preparation);
     if (preparation.is_centred) centre_on_queries();
+    if constexpr (std::is_same_v<T, float>) list_upcoming(episode + 1);
   }
 
   int64_t count() const { return sources_.size(); }
@@ -28,6 +22,7 @@ class Episode {
   PackMatrix rows;             // [count, dim], padded with zeros to whole vectors
   std::vector<int64_t> slots;  // [queries]: each one's place among the queries, then the outliers
   Supports supports;
+  std::vector<const float*> upcoming;  // the next episode's rows, to prefetch
 
  private:
   struct Query {
@@ -54,6 +49,19 @@ class Episode {
     sources_.insert(sources_.end(), supports.rows.begin(), supports.rows.end());
   }
 
+  void list_upcoming(int64_t episode) {
+    upcoming.clear();
+    if (episode == job_.episodes) return;
+    auto add = [&](const Table& table, const int64_t* indices, int64_t slots) {
+      for (int64_t at = episode * slots; at < (episode + 1) * slots; ++at) {
+        if (indices[at] >= 0) upcoming.push_back(table.row<float>(indices[at]));
+      }
+    };
+    add(job_.pool, job_.query, job_.ways * job_.queries);
+    add(job_.pool, open_.outliers, open_.count);
+    add(job_.table, job_.support, job_.ways * job_.shots.back());
+  }
+
   static uint64_t scramble(uint64_t x) {
     for (int round = 0; round < 3; ++round) x = (x ^ x >> 31) * 0x9E3779B97F4A7C15 + 1;
     return x;
@@ -73,14 +81,15 @@ class Episode {
     R peak = 0;
     for (int64_t i = 0; i < count() && !preparation.is_unit; ++i) {
       prefetch<T>(i + 2);
-      peak = std::max(peak, peak_of(read_row(source<T>(i), dim, copy)));
+      peak = std::max(peak, peak_of(read_row(source<T>(i), dim, copy), dim));
     }
+    const R shared_scale = scale_for_peak(peak);
     std::fill_n(origin, dim, 0);
     for (int64_t i = 0; i < count(); ++i) {
       if (preparation.is_unit) prefetch<T>(i + 2);
       const R* values = read_row(source<T>(i), dim, copy);
-      if (preparation.power) values = signed_power(values, *preparation.power, copy);
-      const R scale = preparation.is_unit ? inverse_length(values) : power_of_two_under(peak);
+      if (preparation.power) values = signed_power(values, dim, *preparation.power, copy);
+      const R scale = preparation.is_unit ? unit_scale(values, dim) : shared_scale;
       // Subtracting the first row before narrowing keeps the digits under a shared offset.
       if (i == 0 && preparation.is_centred) {
         for (int64_t at = 0; at < dim; ++at) origin[at] = values[at] * scale;
@@ -96,51 +105,6 @@ class Episode {
     if (i >= count()) return;
     const T* row = source<T>(i);
     for (int64_t at = 0; at < dim_; at += 64 / sizeof(T)) __builtin_prefetch(row + at);
-  }
-
-  template <class R>
-  R peak_of(const R* values) const {
-    R peak = 0;
-#pragma omp simd reduction(max : peak) simdlen(32)
-    for (int64_t at = 0; at < dim_; ++at) peak = std::max(peak, std::abs(values[at]));
-    return peak;
-  }
-
-  // An exact scale that brings `peak` near 1.
-  template <class R>
-  static R power_of_two_under(R peak) {
-    return std::ldexp(R(1), -std::ilogb(std::max(peak, std::numeric_limits<R>::min())));
-  }
-
-  // 0 for a row of zeros.
-  template <class R>
-  R inverse_length(const R* values) const {
-    auto squares = [&](R scale) {
-      R sum = 0;
-#pragma omp simd reduction(+ : sum) simdlen(32)
-      for (int64_t at = 0; at < dim_; ++at) sum += (values[at] * scale) * (values[at] * scale);
-      return sum;
-    };
-    R scale = 1, sum = squares(1);
-    if (!(1e-30 < sum && sum < 1e30)) sum = squares(scale = power_of_two_under(peak_of(values)));
-    return sum > 0 ? std::min(scale / std::sqrt(sum), std::numeric_limits<R>::max()) : 0;
-  }
-
-  template <class R>
-  const R* signed_power(const R* values, float power, R* out) const {
-    auto apply = [&](auto function) {
-#pragma omp simd
-      for (int64_t at = 0; at < dim_; ++at) {
-        const R x = values[at] + R(1e-6);
-        out[at] = std::copysign(function(std::abs(x)), x);
-      }
-    };
-    if (power == 0.5f) {
-      apply([&](R x) { return std::sqrt(x); });
-    } else {
-      apply([&](R x) { return std::pow(x, R(power)); });
-    }
-    return out;
   }
 
   void centre_on_queries() {

@@ -50,7 +50,8 @@ struct OpenSet {
 
 struct Kernels {
   const char* name;
-  void (*score_episodes)(const ScoreJob&, const OpenSet&, const Head&, int threads);
+  // `poll` is called now and then on the calling thread, and may throw.
+  void (*score_episodes)(const ScoreJob&, const OpenSet&, const Head&, void (*poll)(), int threads);
 };
 
 extern const Kernels kAvx512, kAvx2, kBaseline;

@@ -1,4 +1,6 @@
-// Matrices of whole vectors, and their product.
+// Matrices of float32 that are indexed by whole vectors, and loops over their rows.
+
+FASTPROTO_INLINE int64_t vectors_in(int64_t count) { return ceil_div(count, kLanes); }
 
 // Scratch memory that grows to the largest episode that it meets.
 class PackMatrix {
@@ -22,12 +24,27 @@ class PackMatrix {
   int64_t stride_ = 0, capacity_ = 0;
 };
 
+// The same, of one row.
+class PackRow {
+ public:
+  void resize(int64_t count) { row_.resize(1, vectors_in(count)); }
+  void assign(int64_t count, float value) {
+    resize(count);
+    std::fill_n(row_[0], vectors_in(count), splat(value));
+  }
+
+  Floats& operator[](int64_t v) const { return row_[0][v]; }
+  float* scalars() const { return row_.scalars(0); }
+  const PackMatrix& matrix() const { return row_; }
+
+ private:
+  PackMatrix row_;
+};
+
 struct Range {
   int64_t begin, end;
   int64_t size() const { return end - begin; }
 };
-
-FASTPROTO_INLINE int64_t vectors_in(int64_t count) { return ceil_div(count, kLanes); }
 
 // Which lanes of a row's vector `v` lie within `range`.
 FASTPROTO_INLINE Ints lanes_within(Range range, int64_t v) {
@@ -45,65 +62,26 @@ FASTPROTO_INLINE float sum_over(int64_t vectors, Term term) {
   return sum_lanes(sum);
 }
 
-// One block of out = weights @ rows.
-struct MixBlock {
-  const PackMatrix &weights, &rows, &out;
-  Range depth;
-  bool is_first;  // or else it adds to `out`
-};
-
-// Rows first.. of `out`, in tiles that fill the registers and then narrower ones.
-template <int kHeight, int kWidth = std::min(6, (kRegisters - 1) / (kHeight + 1))>
-FASTPROTO_OUTLINE void mix_tiles(const MixBlock& block, int64_t first, Range columns) {
-  const int64_t stride = block.rows.stride();
-  const float* weights[kHeight];
-  for (int k = 0; k < kHeight; ++k) weights[k] = block.weights.scalars(first + k);
-  for (; columns.size() >= kWidth; columns.begin += kWidth) {
-    Floats sums[kHeight][kWidth] = {};
-    const Floats* row = block.rows[block.depth.begin] + columns.begin;
-    for (int64_t i = block.depth.begin, end = block.depth.end; i < end; ++i, row += stride) {
-      Floats values[kWidth];
-      FASTPROTO_UNROLL
-      for (int v = 0; v < kWidth; ++v) values[v] = row[v];
-      FASTPROTO_UNROLL
-      for (int k = 0; k < kHeight; ++k) {
-        FASTPROTO_UNROLL
-        for (int v = 0; v < kWidth; ++v) sums[k][v] += weights[k][i] * values[v];
-      }
-    }
-    FASTPROTO_UNROLL
-    for (int k = 0; k < kHeight; ++k) {
-      Floats* out = block.out[first + k] + columns.begin;
-      FASTPROTO_UNROLL
-      for (int v = 0; v < kWidth; ++v) out[v] = block.is_first ? sums[k][v] : out[v] + sums[k][v];
-    }
+// A product of exactly kRows rows, in tiles as wide as the registers allow.
+template <int kRows, int kPacks = std::min(6, (kRegisters - 1) / (kRows + 1))>
+FASTPROTO_OUTLINE void multiply_few(Strided<float> left, Matrix<float> right, Matrix<float> out,
+                                    int64_t terms, int64_t vectors) {
+  for (; vectors >= kPacks; vectors -= kPacks) {
+    update_tile<Update::assign, kRows, kPacks>(left, right, terms, out);
+    right.data += kPacks * kLanes, out.data += kPacks * kLanes;
   }
-  if constexpr (kWidth > 1) {
-    if (columns.size()) mix_tiles<kHeight, kWidth - 1>(block, first, columns);
-  }
+  if constexpr (kPacks > 1) multiply_few<kRows, kPacks - 1>(left, right, out, terms, vectors);
 }
 
-// out[k] = the sum of weights[k][i] * rows[i] over the i in `depth`, for k below `count`.
-inline void mix(const PackMatrix& weights, int64_t count, Range depth, const PackMatrix& rows,
-                int64_t vectors, const PackMatrix& out) {
-#ifdef THEIRS
-  return multiply(weights.view().plain().from(0, depth.begin), rows.view().from(depth.begin, 0),
-                  out.view(), count, depth.size(), vectors * kLanes);
-#endif
-  // A block of `rows` stays in the second-level cache while every tile of weights passes over it.
-  constexpr int64_t kDepth = 256, kColumns = 192 / kLanes;
-  constexpr std::array kByHeight{mix_tiles<1>, mix_tiles<2>, mix_tiles<3>,
-                                 mix_tiles<4>, mix_tiles<5>, mix_tiles<6>};
-  const int64_t tiles = ceil_div(count, kByHeight.size());
-  for (int64_t i = depth.begin; i < depth.end; i += kDepth) {
-    const MixBlock block{
-        weights, rows, out, {i, std::min(i + kDepth, depth.end)}, i == depth.begin};
-    for (int64_t v = 0; v < vectors; v += kColumns) {
-      for (int64_t tile = 0, first = 0; tile < tiles; ++tile) {
-        const int64_t height = (count - first) / (tiles - tile);
-        kByHeight[height - 1](block, first, {v, std::min(v + kColumns, vectors)});
-        first += height;
-      }
-    }
-  }
+// out[k] = the sum of weights[k][i] * rows[i] over the i in `terms`, for k below `count`.
+inline void mix(const PackMatrix& weights, int64_t count, Range terms, const PackMatrix& rows,
+                int64_t columns, const PackMatrix& out) {
+  const Strided<float> left = weights.view().plain().from(0, terms.begin);
+  const Matrix<float> right = rows.view().from(terms.begin, 0);
+  // One shift, and the usual five ways, would leave the general tiles part empty.
+  if (count == 1)
+    return multiply_few<1>(left, right, out.view(), terms.size(), vectors_in(columns));
+  if (count == 5)
+    return multiply_few<5>(left, right, out.view(), terms.size(), vectors_in(columns));
+  multiply(left, right, out.view(), count, terms.size(), columns);
 }

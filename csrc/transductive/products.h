@@ -15,6 +15,7 @@ class Products {
 
   void prepare(const Demand& demand) {
     pack_panels();
+    ahead_ = {episode_.upcoming.data(), int64_t(episode_.upcoming.size())};
     gram_rows_ = cheapest_gram(demand);
     fill_gram();
     mixed_.resize(ways_, vectors_);
@@ -24,9 +25,9 @@ class Products {
   void of_mixes(const PackMatrix& mixes, int64_t count, Range from, int64_t to,
                 const PackMatrix& out) {
     if (std::max(from.end, to) <= gram_rows_) {
-      mix(mixes, count, from, gram_, vectors_in(to), out);
+      mix(mixes, count, from, gram_, to, out);
     } else {
-      mix(mixes, count, from, episode_.rows, vectors_, mixed_);
+      mix(mixes, count, from, episode_.rows, dim_, mixed_);
       of_points(mixed_, count, to, out);
     }
   }
@@ -36,7 +37,7 @@ class Products {
     for (int64_t v = 0; v < vectors_in(to); ++v) multiply(points, count, v, out);
   }
 
-  const Floats* lengths() const { return lengths_[0]; }  // squared
+  const Floats* lengths() const { return &lengths_[0]; }  // squared
   const PackMatrix& gram() const { return gram_; }
 
  private:
@@ -62,30 +63,32 @@ class Products {
   void pack_panels() {
     const int64_t count = episode_.count();
     panels_.resize(vectors_in(count), vectors_ * kLanes);
-    lengths_.resize(1, vectors_in(count));
-    zeros_.resize(1, vectors_);
-    std::fill_n(zeros_[0], vectors_, Floats{});
+    lengths_.resize(count);
+    zeros_.assign(dim_, 0);
     totals_.resize(1, count);
     for (int64_t v = 0; v < vectors_in(count); ++v) {
       const float* rows[kLanes];
       for (int64_t lane = 0, i = v * kLanes; lane < kLanes; ++lane, ++i) {
-        rows[lane] = i < count ? episode_.rows.scalars(i) : zeros_.scalars(0);
+        rows[lane] = i < count ? episode_.rows.scalars(i) : zeros_.scalars();
       }
-      lengths_[0][v] =
-          pack_panel(rows, zeros_.scalars(0), vectors_ * kLanes, 0, vectors_, panels_[v]);
+      lengths_[v] = pack_panel(rows, zeros_.scalars(), vectors_ * kLanes, 0, vectors_, panels_[v]);
     }
   }
 
   // out[k][v] = points[k] . panel v
   void multiply(const PackMatrix& points, int64_t count, int64_t v, const PackMatrix& out) {
     const int64_t depth = ceil_div(vectors_, ceil_div(vectors_, kMaxDepth));
-    Prefetcher<float> nothing{};
+    const int64_t tiles = ceil_div(count, kTileWidth),
+                  ahead = std::min(tiles * kAheadPerTile, ahead_.count);
+    touch_pages(ahead_.rows, ahead, dim_);
     Floats* totals = totals_[0];
     std::fill_n(totals, count, Floats{});
     for (int64_t begin = 0; begin < vectors_; begin += depth) {
+      Prefetcher<float> prefetcher{{ahead_.rows, ahead, begin * kLanes}, kAheadPerTile};
       multiply_panel(panels_[v] + begin * kLanes, points[0] + begin, count, points.stride(),
-                     std::min(depth, vectors_ - begin), nothing, totals);
+                     std::min(depth, vectors_ - begin), prefetcher, totals);
     }
+    ahead_.rows += ahead, ahead_.count -= ahead;
     for (int64_t k = 0; k < count; ++k) out[k][v] = totals[k];
   }
 
@@ -102,9 +105,15 @@ class Products {
     }
   }
 
+  static constexpr int64_t kAheadPerTile = 2;  // rows to prefetch
+
   const int64_t ways_, dim_, vectors_;
   const Episode& episode_;
   int64_t gram_rows_ = 0;
+  Lookahead<float> ahead_ = {};  // the rows that are still to be prefetched
   PackMatrix panels_;  // the rows again, kLanes to a panel, as common/product.h packs them
-  PackMatrix gram_, lengths_, mixed_, totals_, zeros_;
+  PackMatrix gram_;    // [gram rows, gram rows]
+  PackMatrix mixed_;   // [ways, dim]
+  PackMatrix totals_;  // [1, rows] whole vectors: one panel's products
+  PackRow lengths_, zeros_;
 };

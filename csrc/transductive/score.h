@@ -3,11 +3,12 @@
 template <class Head>
 class EpisodeScorer {
  public:
-  EpisodeScorer(const ScoreJob& job, const OpenSet& open, const Head& head)
+  EpisodeScorer(const ScoreJob& job, const OpenSet& open, const Head& head,
+                Interruption& interruption)
       : job_(job),
         open_(open),
         known_(job.ways * job.queries),
-        work_(job, open),
+        work_(job, open, interruption),
         rule_(head, work_) {}
 
   void score(int64_t episode) {
@@ -30,9 +31,8 @@ class EpisodeScorer {
   void write_decisions(int64_t episode, int64_t shot) {
     const std::vector<int64_t>& slots = work_.episode.slots;
     const int64_t count = slots.size();
-    labels_.resize(1, vectors_in(count));
-    labels_[0][vectors_in(count) - 1] = splat(kSettled);
-    float* labels = labels_.scalars(0);
+    labels_.assign(count, kSettled);
+    float* labels = labels_.scalars();
     for (int64_t i = 0; i < count; ++i) {
       labels[i] = slots[i] < known_ ? job_.way_of(episode, slots[i]) : kSettled;
     }
@@ -59,19 +59,26 @@ class EpisodeScorer {
   const int64_t known_;  // slots for the ways' queries
   Workspace work_;
   Rule<Head> rule_;
-  PackMatrix labels_;
+  PackRow labels_;
 };
 
+template <class Head>
+void score_queue(const ScoreJob& job, const OpenSet& open, const Head& head, WorkQueue& queue,
+                 Interruption& interruption) try {
+  EpisodeScorer scorer(job, open, head, interruption);
+  for (int64_t episode, end; queue.take(episode, end);) {
+    for (; episode < end; ++episode) scorer.score(episode);
+  }
+} catch (Interrupted) {
+}
+
 inline void score_episodes(const ScoreJob& job, const OpenSet& open, const Head& head,
-                           int threads) {
+                           void (*poll)(), int threads) {
+  std::atomic<bool> stop{false};
+  const auto caller = std::this_thread::get_id();
   share_work(job.episodes, threads, [&](WorkQueue& queue) {
-    std::visit(
-        [&](const auto& chosen) {
-          EpisodeScorer scorer(job, open, chosen);
-          for (int64_t episode, end; queue.take(episode, end);) {
-            for (; episode < end; ++episode) scorer.score(episode);
-          }
-        },
-        head);
+    Interruption interruption(stop, std::this_thread::get_id() == caller ? poll : nullptr);
+    std::visit([&](const auto& chosen) { score_queue(job, open, chosen, queue, interruption); },
+               head);
   });
 }

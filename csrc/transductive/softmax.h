@@ -1,12 +1,16 @@
 // The softmax over classes, with a row in each lane.
 
+struct Interrupted {};  // leaves an episode, once another thread has seen Ctrl-C
+
 class Softmax {
  public:
-  explicit Softmax(int64_t ways) : ways_(ways) {}
+  // Every step of every head takes a softmax, so this is where Ctrl-C gets through.
+  Softmax(int64_t ways, Interruption& interruption) : ways_(ways), interruption_(interruption) {}
 
   // Of the first `count` rows' logits [ways, rows]. The other lanes of `out` get zeros.
   FASTPROTO_OUTLINE void operator()(const PackMatrix& logits, int64_t count,
                                     const PackMatrix& out) {
+    if (interruption_.after(16 * ways_ * count)) throw Interrupted{};
     const int64_t vectors = vectors_in(count);
     state_.resize(3, vectors);
     Floats* __restrict top = state_[0], * __restrict mass = state_[1], * __restrict share = state_[2];
@@ -27,13 +31,13 @@ class Softmax {
     }
   }
 
-  // These describe vector v of the last call.
-  Floats top(int64_t v) const { return state_[0][v]; }
-  Floats log_mass(int64_t v) const { return log(state_[1][v]); }  // log p = logit - top - log_mass
+  // logit - log p, for vector v of the last call
+  Floats log_normaliser(int64_t v) const { return state_[0][v] + log(state_[1][v]); }
 
  private:
   const int64_t ways_;
-  PackMatrix state_;
+  Interruption& interruption_;
+  PackMatrix state_;  // each row's largest logit, its sum of exponentials, and one over that
 };
 
 // The first class with the largest logit, in each lane of vector v.

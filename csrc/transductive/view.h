@@ -17,29 +17,29 @@ class View {
   void take(int64_t count) {
     all = {0, count}, queries = {0, episode.queries()}, supports = {queries.end, count};
     is_shifted_ = false;
-    for (PackMatrix* row : {&s_, &e_, &h_, &lengths_, &along_}) row->resize(1, vectors_in(count));
+    for (PackRow* row : {&s_, &e_, &h_, &lengths_, &along_}) row->resize(count);
     scaled_.resize(ways, vectors_in(count));
     for (int64_t v = 0; v < vectors_in(count); ++v) {
-      s_[0][v] = where(lanes_within(all, v), splat(1));
-      lengths_[0][v] = products.lengths()[v];
+      s_[v] = where(lanes_within(all, v), splat(1));
+      lengths_[v] = products.lengths()[v];
     }
   }
 
   // Adds t = a * mean(supports) + b * mean(queries) to the rows of `moved`.
   void shift(Range moved, float a, float b) {
     const int64_t vectors = vectors_in(all.end);
-    Floats *mixes = scaled_[0], *e = e_[0], *h = h_[0];
+    Floats *mixes = scaled_[0], *e = &e_[0], *h = &h_[0];
     for (int64_t v = 0; v < vectors; ++v) {
       mixes[v] = where(lanes_within(supports, v), splat(a / supports.size())) +
                  where(lanes_within(queries, v), splat(b / queries.size()));
     }
-    products.of_mixes(scaled_, 1, b == 0 ? supports : all, all.end, h_);
+    products.of_mixes(scaled_, 1, b == 0 ? supports : all, all.end, h_.matrix());
     shift_length_ = sum_over(vectors, [&](int64_t v) { return mixes[v] * h[v]; });
     for (int64_t v = 0; v < vectors; ++v) {
       e[v] = where(lanes_within(moved, v), splat(1));
-      along_[0][v] = h[v] + e[v] * shift_length_;
+      along_[v] = h[v] + e[v] * shift_length_;
       h[v] += e[v] * (shift_length_ / 2);
-      lengths_[0][v] += 2 * e[v] * h[v];
+      lengths_[v] += 2 * e[v] * h[v];
     }
     is_shifted_ = true;
   }
@@ -47,8 +47,8 @@ class View {
   // L2, after a shift. A row of zeros stays so.
   void normalise() {
     for (int64_t v = 0; v < vectors_in(all.end); ++v) {
-      s_[0][v] *= inverse_lengths(v);
-      lengths_[0][v] = where(s_[0][v] > 0, splat(1));
+      s_[v] *= inverse_lengths(v);
+      lengths_[v] = where(s_[v] > 0, splat(1));
     }
   }
 
@@ -56,7 +56,7 @@ class View {
   // The mixes are zero outside `from`.
   void multiply(const PackMatrix& mixes, Range from, int64_t to, const PackMatrix& out) {
     if (!is_shifted_) return products.of_mixes(mixes, ways, from, to, out);
-    const Floats *s = s_[0], *e = e_[0], *h = h_[0];
+    const Floats *s = &s_[0], *e = &e_[0], *h = &h_[0];
     const int64_t depth = vectors_in(from.end), vectors = vectors_in(to);
     for (int64_t k = 0; k < ways; ++k) {
       const Floats* mix = mixes[k];
@@ -72,10 +72,10 @@ class View {
     }
   }
 
-  const Floats* lengths() const { return lengths_[0]; }    // |z|^2
-  const Floats* along_shift() const { return along_[0]; }  // (x + e t) . t
+  const Floats* lengths() const { return &lengths_[0]; }  // |z|^2
+  const Floats* along_shift() const { return &along_[0]; }  // (x + e t) . t
   Floats inverse_lengths(int64_t v) const {
-    return inverse_length(lengths_[0][v], products.lengths()[v] + e_[0][v] * shift_length_);
+    return inverse_length(lengths_[v], products.lengths()[v] + e_[v] * shift_length_);
   }
 
   const int64_t ways;
@@ -85,7 +85,7 @@ class View {
 
  private:
   bool is_shifted_ = false;
-  float shift_length_ = 0;                  // |t|^2
-  PackMatrix s_, e_, h_, lengths_, along_;  // one row each
-  PackMatrix scaled_;                       // mixes times s
+  float shift_length_ = 0;  // |t|^2
+  PackRow s_, e_, h_, lengths_, along_;
+  PackMatrix scaled_;  // mixes times s
 };

@@ -1,14 +1,14 @@
 // One thread's memory, in which a head's rule leaves the queries' logits.
 
 struct Workspace {
-  Workspace(const ScoreJob& job, const OpenSet& open)
+  Workspace(const ScoreJob& job, const OpenSet& open, Interruption& interruption)
       : ways(job.ways),
         dim(job.table.dim),
         episode(job, open),
         products(job, episode),
         view(job, episode, products),
         centroids(view),
-        softmax(job.ways) {}
+        softmax(job.ways, interruption) {}
 
   void start_shot(int64_t shot) {
     view.take(episode.rows_at(shot));

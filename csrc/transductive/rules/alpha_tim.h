@@ -1,3 +1,5 @@
+// Alpha-TIM, as fastproto/heads/transductive/alpha_tim.py defines it.
+
 // Adam scales each channel by itself, so these centroids leave the span of the rows, and are held
 // as points.
 template <>
@@ -14,17 +16,17 @@ class Rule<AlphaTIM> : public RuleBase<AlphaTIM> {
     const int64_t shots = view.supports.size() / ways;
     const float alpha = head.alpha.value_or(shots == 1 ? 2 : shots < 5 ? 5 : 7);
     for (PackMatrix* matrix : {&w_, &gradient_, &mean_, &square_}) matrix->resize(ways, channels);
-    slopes_.resize(ways, vectors_in(view.all.end));
-    rows_.resize(2, vectors_in(view.all.end));
+    by_row_.resize(ways, vectors_in(view.all.end));
+    for (PackRow* row : {&normalisers_, &expected_}) row->resize(view.all.end);
     work.for_each(work.dim, [&](int64_t k, int64_t v) { mean_[k][v] = square_[k][v] = Floats{}; });
     work.centroids.start(view.queries);
-    mix(work.centroids.means(), ways, view.supports, work.episode.rows, channels, w_);
+    mix(work.centroids.means(), ways, view.supports, work.episode.rows, work.dim, w_);
     set_logits();
     double decayed_mean = 1, decayed_square = 1;
     for (int64_t step = 0; step < head.steps; ++step) {
       work.softmax(work.logits, view.all.end, work.weights);
       differentiate(alpha);
-      mix(slopes_, ways, view.all, work.episode.rows, channels, gradient_);
+      mix(by_row_, ways, view.all, work.episode.rows, work.dim, gradient_);
       descend(1 - (decayed_mean *= 0.9), 1 - (decayed_square *= 0.999));
       set_logits();
     }
@@ -46,18 +48,19 @@ class Rule<AlphaTIM> : public RuleBase<AlphaTIM> {
     }
   }
 
-  // Sets slopes[k][i], such that the gradient for w_k is the sum of slopes[k][i] (x_i - w_k).
+  // Sets by_row[k][i], such that the gradient for w_k is the sum of by_row[k][i] (x_i - w_k).
   FASTPROTO_OUTLINE void differentiate(float alpha) {
     const View& view = work.view;
     const int64_t vectors = vectors_in(view.all.end);
     const float queries = view.queries.size(), of_support = head.tau / view.supports.size();
     const float of_query = head.tau / queries * alpha / (alpha - 1);
-    Floats *normaliser = rows_[0], *expected = rows_[1];
+    Floats *normaliser = &normalisers_[0], *expected = &expected_[0];
     for (int64_t v = 0; v < vectors; ++v) {
-      normaliser[v] = work.softmax.top(v) + work.softmax.log_mass(v), expected[v] = Floats{};
+      normaliser[v] = work.softmax.log_normaliser(v), expected[v] = Floats{};
     }
+    // h is the gradient in a query's probabilities, up to a factor.
     for (int64_t k = 0; k < work.ways; ++k) {
-      Floats *p = work.weights[k], *logit = work.logits[k], *h = slopes_[k];
+      Floats *p = work.weights[k], *logit = work.logits[k], *h = by_row_[k];
       const float mass =
           sum_over(vectors, [&](int64_t v) { return where(lanes_within(view.queries, v), p[v]); });
       const Floats marginal = exp_nonpositive((alpha - 1) * log(splat(mass / queries)));
@@ -69,7 +72,7 @@ class Rule<AlphaTIM> : public RuleBase<AlphaTIM> {
     work.for_each(view.all.end, [&](int64_t k, int64_t v) {
       const Floats p = work.weights[k][v];
       const Floats label = where(work.centroids.means()[k][v] > 0, splat(1));
-      slopes_[k][v] = lanes_within(view.queries, v) ? of_query * p * (slopes_[k][v] - expected[v])
+      by_row_[k][v] = lanes_within(view.queries, v) ? of_query * p * (by_row_[k][v] - expected[v])
                                                     : of_support * (p - label);
     });
   }
@@ -79,7 +82,7 @@ class Rule<AlphaTIM> : public RuleBase<AlphaTIM> {
     const float root = std::sqrt(of_square), rate = head.rate * root / of_mean;
     for (int64_t k = 0; k < work.ways; ++k) {
       const float total =
-          sum_over(vectors_in(work.view.all.end), [&](int64_t v) { return slopes_[k][v]; });
+          sum_over(vectors_in(work.view.all.end), [&](int64_t v) { return by_row_[k][v]; });
       Floats *w = w_[k], *gradient = gradient_[k], *mean = mean_[k], *square = square_[k];
       for (int64_t v = 0, channels = vectors_in(work.dim); v < channels; ++v) {
         const Floats g = gradient[v] - total * w[v];
@@ -90,5 +93,6 @@ class Rule<AlphaTIM> : public RuleBase<AlphaTIM> {
   }
 
   PackMatrix w_, gradient_, mean_, square_;  // [ways, dim]
-  PackMatrix slopes_, rows_;
+  PackMatrix by_row_;                        // [ways, rows]
+  PackRow normalisers_, expected_;           // each row's logit less its log p, and its sum of p h
 };

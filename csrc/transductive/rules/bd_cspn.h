@@ -1,3 +1,5 @@
+// BD-CSPN, as fastproto/heads/transductive/bd_cspn.py defines it.
+
 // Shifts the queries onto the supports' mean, and remakes each centroid from the rows that it wins.
 inline void rectify(Workspace& work, float tau) {
   View& view = work.view;

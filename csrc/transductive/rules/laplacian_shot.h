@@ -1,3 +1,5 @@
+// LaplacianShot, as fastproto/heads/transductive/laplacian_shot.py defines it.
+
 template <>
 class Rule<LaplacianShot> : public RuleBase<LaplacianShot> {
  public:
@@ -70,7 +72,7 @@ class Rule<LaplacianShot> : public RuleBase<LaplacianShot> {
   double energy() const {
     double total = 0;
     for (int64_t v = 0; v < vectors_in(work.view.queries.end); ++v) {
-      const Floats normaliser = work.softmax.top(v) + work.softmax.log_mass(v);
+      const Floats normaliser = work.softmax.log_normaliser(v);
       Floats sum = {};
       for (int64_t k = 0; k < work.ways; ++k) {
         const Floats log_u = work.logits[k][v] - normaliser;

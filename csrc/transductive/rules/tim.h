@@ -1,3 +1,5 @@
+// TIM-ADM, as fastproto/heads/transductive/tim.py defines it.
+
 template <>
 class Rule<TIM> : public RuleBase<TIM> {
  public:
@@ -12,27 +14,25 @@ class Rule<TIM> : public RuleBase<TIM> {
     const int64_t vectors = vectors_in(view.all.end);
     const float of_support = head.cross_entropy / (1 + head.conditional);
     const float of_query = float(view.supports.size()) / view.queries.size();
-    targets_.resize(work.ways, vectors);
-    rows_.resize(3, vectors);
-    columns_.resize(1, vectors_in(work.ways));
-    std::fill_n(columns_[0], vectors_in(work.ways), splat(1));
-    Floats* r = rows_[0];
+    sharp_.resize(work.ways, vectors);
+    work.for_each(view.all.end, [&](int64_t k, int64_t v) { sharp_[k][v] = Floats{}; });
+    by_class_.assign(work.ways, 1);
+    for (PackRow* row : {&r_, &by_row_, &normalisers_}) row->resize(view.all.end);
     for (int64_t v = 0; v < vectors; ++v) {
-      r[v] = lanes_within(view.queries, v) ? splat(of_query) : splat(of_support);
+      r_[v] = lanes_within(view.queries, v) ? splat(of_query) : splat(of_support);
     }
-    work.for_each(view.all.end, [&](int64_t k, int64_t v) { targets_[k][v] = Floats{}; });
     centroids.start(view.all);
     centroids.closeness(head.tau / 2, work.logits);
     for (int64_t step = 0; step < head.steps; ++step) {
       work.softmax(work.logits, view.all.end, work.weights);
-      set_targets();
-      // The supports' targets are their labels, so that part of the step goes to their mean.
+      find_targets();
+      // w <- (sum r t z + sum r p (w - z)) / sum r t. The supports' t, their labels, give their
+      // mean.
       centroids.move(work.weights, [&](int64_t k) {
-        Floats *p = work.weights[k], *t = targets_[k], target_mass = {}, predicted_mass = {};
-        const Floats* share = rows_[2];
-        const float factor = columns_.scalars(0)[k], labelled = of_support * centroids.shots(k);
+        Floats *p = work.weights[k], *sharp = sharp_[k], target_mass = {}, predicted_mass = {};
+        const float by_class = by_class_.scalars()[k], labelled = of_support * centroids.shots(k);
         for (int64_t v = 0; v < vectors; ++v) {
-          const Floats target = t[v] * factor * share[v], predicted = r[v] * p[v];
+          const Floats target = sharp[v] * by_class * by_row_[v], predicted = r_[v] * p[v];
           target_mass += target, predicted_mass += predicted, p[v] = target - predicted;
         }
         const float rate = 1 / (labelled + sum_lanes(target_mass));
@@ -43,32 +43,34 @@ class Rule<TIM> : public RuleBase<TIM> {
   }
 
  private:
-  FASTPROTO_OUTLINE void set_targets() {
+  // Leaves r t = sharp[k][i] by_class[k] by_row[i] for the queries, and 0 for the supports.
+  FASTPROTO_OUTLINE void find_targets() {
     const Range queries = work.view.queries;
     const int64_t ways = work.ways, vectors = vectors_in(queries.end);
     const float sharpness = 1 + head.conditional, power = head.marginal / (1 + head.marginal);
-    Floats *r = rows_[0], *normaliser = rows_[1], *share = rows_[2];
-    float* columns = columns_.scalars(0);
+    float* by_class = by_class_.scalars();
     for (int64_t v = 0; v < vectors; ++v) {
-      const Floats of_row = work.softmax.top(v) + work.softmax.log_mass(v);
-      normaliser[v] = lanes_within(queries, v) ? of_row : splat(kInfinity);
+      normalisers_[v] =
+          lanes_within(queries, v) ? work.softmax.log_normaliser(v) : splat(kInfinity);
     }
     for (int64_t k = 0; k < ways; ++k) {
-      Floats *logit = work.logits[k], *t = targets_[k];
-      columns[k] = sum_over(vectors, [&](int64_t v) {
-        return t[v] = exp_nonpositive(sharpness * (logit[v] - normaliser[v]));
+      Floats *logit = work.logits[k], *sharp = sharp_[k];
+      by_class[k] = sum_over(vectors, [&](int64_t v) {
+        return sharp[v] = exp_nonpositive(sharpness * (logit[v] - normalisers_[v]));
       });
     }
     for (int64_t v = 0; v < vectors_in(ways); ++v) {
-      const Floats mean = columns_[0][v] / float(queries.size());
-      columns_[0][v] = 1 / exp_nonpositive(power * log(mean));
+      const Floats mean = by_class_[v] / float(queries.size());
+      by_class_[v] = 1 / exp_nonpositive(power * log(mean));
     }
     for (int64_t v = 0; v < vectors_in(work.view.all.end); ++v) {
       Floats mass = {};
-      for (int64_t k = 0; k < ways; ++k) mass += targets_[k][v] * columns[k];
-      share[v] = where(lanes_within(queries, v), r[v] / mass);
+      for (int64_t k = 0; k < ways; ++k) mass += sharp_[k][v] * by_class[k];
+      by_row_[v] = where(lanes_within(queries, v), r_[v] / mass);
     }
   }
 
-  PackMatrix targets_, rows_, columns_;
+  PackMatrix sharp_;  // p^(1 + conditional) [ways, rows]
+  PackRow by_class_, by_row_;
+  PackRow r_, normalisers_;  // each row's weight, and its logit less its log p
 };

@@ -29,8 +29,7 @@ def plan(instruction_set: str, steps: tuple[Step, ...], work: Workload, dim: int
     if len(steps) != 1 or steps[0].kind not in _HEADS:
         return None
     kind, arguments = steps[0]
-    queries = work.ways * work.queries + work.outliers
-    rows = queries + work.ways * work.shots[-1]
+    rows = work.ways * (work.queries + work.shots[-1]) + work.outliers
     # The kernel takes a Gram matrix only where that is cheaper than two passes over the rows.
     across = rows if kind == "laplacian-shot" else min(rows, 2 * dim)
     if 4 * rows * (2 * dim + across + 9 * work.ways) > _MOST_BYTES:
