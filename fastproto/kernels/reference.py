@@ -74,8 +74,10 @@ class Backend:
         query.copy_(rows[..., :queries])
         support.copy_(rows[..., queries:])
 
-    def renumber(self, labels: Tensor, asked: Tensor | None) -> tuple[Tensor, Tensor | None, int]:
-        return reference_loss.renumber(labels, asked)
+    def renumber(
+        self, labels: Tensor, query_labels: Tensor | None
+    ) -> tuple[Tensor, Tensor | None, int]:
+        return reference_loss.renumber(labels, query_labels)
 
     def add_class_sums(self, rows: Tensor, classes: Tensor, sums: Tensor) -> None:
         """Add each row to its class's row of the contiguous float64 `sums`."""

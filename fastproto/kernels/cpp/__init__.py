@@ -141,12 +141,17 @@ class CppBackend(LossKernels):
         sizes = (*features.shape, weights.shape[1], len(order))
         self._kernels.train_heads(*addresses, sizes, descent, torch.get_num_threads())
 
-    def renumber(self, labels: Tensor, asked: Tensor | None) -> tuple[Tensor, Tensor | None, int]:
-        labels, asked = labels.clone(), None if asked is None else asked.clone()
-        supports, queries = labels.shape[-1], 0 if asked is None else asked.shape[-1]
+    def renumber(
+        self, labels: Tensor, query_labels: Tensor | None
+    ) -> tuple[Tensor, Tensor | None, int]:
+        labels, query_labels = (
+            labels.clone(),
+            None if query_labels is None else query_labels.clone(),
+        )
+        supports, queries = labels.shape[-1], 0 if query_labels is None else query_labels.shape[-1]
         episodes = labels.numel() // supports
-        ways = _core.renumber(episodes, address(labels), supports, address(asked), queries)
-        return labels, asked, max(1, ways)
+        ways = _core.renumber(episodes, address(labels), supports, address(query_labels), queries)
+        return labels, query_labels, max(1, ways)
 
     def forward(self, batch: Batch, saved: Tensor, output: Tensor, accuracy: Tensor | None) -> None:
         flat, temperature = _flatten(batch, saved)
