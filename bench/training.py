@@ -253,11 +253,11 @@ def drawn_contest(call: str, draw: Any, args: Any) -> Contest:
 def cases(folder: Path, device: torch.device) -> dict[str, Callable[[Any], Contest]]:
     omniglot, mini = {"ways": 60, "queries": 5}, {"ways": 20, "queries": 15}
     networks = {
-        "protonet-28": functools.partial(training, 28, 1, 3, shots=1, **omniglot),
+        "protonet-28": functools.partial(training, 28, 1, 1, shots=1, **omniglot),
         "protonet-28-mixed": functools.partial(training, 28, 1, 5, shots=range(1, 6), **omniglot),
         "protonet-84": functools.partial(training, 84, 3, 1, shots=5, **mini),
-        "baseline-84": functools.partial(training, 84, 3, 6, method="baseline"),
-        "extract-28": functools.partial(extraction, 28, 1, 2048),
+        "baseline-84": functools.partial(training, 84, 3, 2, method="baseline"),
+        "extract-28": functools.partial(extraction, 28, 1, 1024),
         "extract-84": functools.partial(extraction, 84, 3, 256),
     }
     halved = {

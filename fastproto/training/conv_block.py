@@ -17,8 +17,22 @@ class ConvBlock(nn.Module):
         self.norm = nn.BatchNorm2d(width)
 
     def forward(self, maps: Tensor) -> Tensor:
+        if self.norm.training or not maps.is_cpu:
+            normalised = self.norm(self.conv(maps))
+        else:
+            folded = self._fold(self.norm.running_mean, self.norm.running_var)
+            normalised = F.conv2d(maps, *folded, padding=1)
         # ReLU commutes with the maximum, and after it has a quarter of the values to visit.
-        return F.max_pool2d(self.norm(self.conv(maps)), 2).relu_()
+        return F.max_pool2d(normalised, 2).relu_()
+
+    def _fold(self, mean: Tensor | None, variance: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Return the weight and the bias of one convolution that also normalises."""
+        conv, norm = self.conv, self.norm
+        assert conv.bias is not None and mean is not None and variance is not None  # noqa: PT018
+        scale = norm.weight * (variance + norm.eps).rsqrt()
+        weight = conv.weight * scale[:, None, None, None]
+        # `to` also resets the strides of a single channel, which decide the output's layout.
+        return weight.to(memory_format=torch.channels_last), norm.bias + (conv.bias - mean) * scale
 
 
 class FirstConvBlock(ConvBlock):
@@ -48,12 +62,7 @@ class FirstConvBlock(ConvBlock):
             mean = (filters @ patch_mean).to(conv.bias.dtype) + conv.bias
             variance = (filters @ covariance * filters).sum(1).clamp(min=0).to(conv.bias.dtype)
             self._track(mean.detach(), variance.detach() * (count / (count - 1)))
-        assert mean is not None
-        assert variance is not None
-        scale = norm.weight * (variance + norm.eps).rsqrt()
-        weight = conv.weight * scale[:, None, None, None]
-        # `to` also resets the strides of a single channel, which decide the output's layout.
-        return weight.to(memory_format=torch.channels_last), norm.bias + (conv.bias - mean) * scale
+        return self._fold(mean, variance)
 
     def _track(self, mean: Tensor, variance: Tensor) -> None:
         """Update the running statistics as BatchNorm2d does."""
