@@ -65,7 +65,7 @@ def test_a_step_averages_the_gradients_of_both_ranks_episodes(folder):
         support, query = network(floats(images)[rows]).split(6)
         logits = -torch.cdist(query, support.view(3, 2, -1).mean(1)).square()
         (F.cross_entropy(logits, torch.arange(6) // 2) / 2).backward()
-    momentum = torch.load(folder / "once" / "last.pt")["adam"][0]["exp_avg"]
+    momentum = torch.load(folder / "once" / "last.pt")["optimizer"][0]["exp_avg"]
     torch.testing.assert_close(momentum / 0.1, network[1].weight.grad)
 
 
