@@ -1,9 +1,11 @@
 """How often each interval holds the accuracy on fresh rows, by simulation.
 
 A trial draws a bank from fixed classes. The truth is the accuracy over endless rows of them. Each
-figure is the range of coverage over shots 1 and 5 and their average; "gain" is l2 less none.
+figure is the range of coverage over shots 1 and 5 and their average. "gain" is l2 less none, or a
+transductive head less the prototype classifier.
 """
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +24,8 @@ class Case(NamedTuple):
     pool: int = 0  # rows a class
     group_rows: int = 0  # of each class in one group, which shifts them all
     crossed: bool = False  # whether each group has rows in every class
-    min_shots: int | None = None
+    options: Mapping[str, Any] = {}
+    head: str | None = None  # a transductive one
 
 
 CASES = {
@@ -30,10 +33,28 @@ CASES = {
     "200-rows": Case(200),
     "20-rows-640-wide": Case(20, 640),
     "pool": Case(20, pool=40),
-    "varying": Case(20, min_shots=1),
+    "varying": Case(20, options={"min_shots": 1}),
+    "ways": Case(20, options={"ways": range(2, 9)}),
+    "dirichlet": Case(60, options={"dirichlet": 2}),
+    "all-shots": Case(40, options={"shots": [1, "all"]}),
     "groups-in-a-class": Case(60, group_rows=5),
     "20-crossed-groups": Case(60, group_rows=3, crossed=True),
     "6-crossed-groups": Case(60, group_rows=10, crossed=True),
+    **{
+        head: Case(20, head=head)
+        for head in (
+            "soft-kmeans",
+            "bd-cspn",
+            "laplacian-shot",
+            "oslo",
+            "tim",
+            "alpha-tim",
+            "pt-map",
+        )
+    },
+    "soft-kmeans-100-rows": Case(100, head="soft-kmeans"),
+    "soft-kmeans-15-rows": Case(15, head="soft-kmeans"),
+    "soft-kmeans-whole-pool": Case(20, pool=10, options={"queries": "all"}, head="soft-kmeans"),
 }
 
 
@@ -55,20 +76,20 @@ def trial(case: Case, seed: int, args: Any, **options: Any) -> tuple[fp.Result, 
     if case.group_rows:
         numbers = np.arange(CLASSES * case.rows)
         data["groups"] = (numbers % case.rows if case.crossed else numbers) // case.group_rows
-    protocol = {"shots": [1, 5], "queries": 10, "min_shots": case.min_shots, "seed": seed}
-    result = fp.evaluate(bank, **data, **protocol, **options)
-    return result, fp.evaluate(bank, **data, replay=result, transform="l2") - result
+    protocol = {"shots": [1, 5], "queries": 10, "seed": seed, **case.options}
+    plain = fp.evaluate(bank, **data, **protocol, **options)
+    other = fp.evaluate(bank, **data, replay=plain, transform=case.head or "l2")
+    return other if case.head else plain, other - plain
 
 
 def measure(name: str, case: Case, args: Any) -> dict[str, str]:
     progress(name)
     seeds = range(args.trials)
     trials = [trial(case, seed, args, episodes=args.episodes, interval="fresh") for seed in seeds]
-    # Every episode's rows are fresh, so the mean over many more banks is the truth.
-    others = range(args.trials, 21 * args.trials)
-    truths = np.mean(
-        [[x.columns[0] for x in trial(case, seed, args, episodes=200)] for seed in others], 0
-    )
+    # Every episode's rows are fresh, so the mean over more banks is the truth.
+    others = range(args.trials, 6 * args.trials)
+    few = {"episodes": args.episodes // 20}
+    truths = np.mean([[x.columns[0] for x in trial(case, seed, args, **few)] for seed in others], 0)
     row = {"case": name}
     for kind, truth, curves in zip(("", "gain_"), truths, zip(*trials, strict=True), strict=True):
         found, fresh = np.array([curve.columns for curve in curves]).swapaxes(0, 1)
@@ -82,7 +103,7 @@ def measure(name: str, case: Case, args: Any) -> dict[str, str]:
 def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("--trials", type=int, default=400)
-    parser.add_argument("--episodes", type=int, default=10_000)
+    parser.add_argument("--episodes", type=int, default=10_000, help="at least 20")
     args = parser.parse_args()
     show([measure(name, case, args) for name, case in chosen(CASES, args.only).items()], args)
 

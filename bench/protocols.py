@@ -1,12 +1,13 @@
-"""Time each of evaluate's protocols against batched PyTorch, which is handed its episodes.
+"""Time each of evaluate's protocols.
 
-The interval has no plain equal, so it is set against a plain call of fastproto's own: there, a
-ratio of 1/3 means that it costs three calls.
+By default, these are the contests of costs.py, at usual sizes and at ten times those. --rivals adds
+the protocols that batched PyTorch can also run, which is handed its episodes.
 """
 
 import functools
 from typing import Any
 
+import costs
 import torch
 from common import Contest, argument_parser, by_interface, chosen, gaussian_classes, hold, show
 from episodes import Case, batched, best_batched, check, count_correct, least, nearest
@@ -16,9 +17,28 @@ from torch.nn.functional import embedding
 
 import fastproto as fp
 
-PROTOCOLS = ("pool", "whole-pool", "groups", "varying", "by-class", "interval")
+AGAINST_TORCH = ("pool", "whole-pool", "groups", "varying", "by-class")
+PROTOCOLS = (*AGAINST_TORCH, *costs.CONTESTS)
 USUAL = Case([600] * 20, 640, 5, range(1, 11), 15)
 INTENTS = Case([100] * 150, 384, 150, [1, 2, 5, 10], 30, 100)
+LARGE = Case([2000] * 60, 640, 5, range(1, 11), 15, 500)
+# A name's contest is the part before any slash.
+COSTS = {
+    "ways": USUAL._replace(episodes=1000),
+    "ways/10x": LARGE,
+    "dirichlet": USUAL._replace(episodes=5000),
+    "dirichlet/10x": LARGE._replace(ways=50, episodes=40),
+    "meta-dataset": USUAL._replace(episodes=2000),
+    "meta-dataset/10x": LARGE._replace(episodes=1000),
+    "outliers": USUAL._replace(episodes=500),
+    "interval": USUAL,
+    "interval/narrow": USUAL._replace(dim=60),
+    "interval/2M-rows": Case([2000] * 1000, 16, 5, range(1, 11), 15, 1000),
+    "by-class-cost/10k-classes": Case([25] * 10_000, 64, 5, range(1, 11), 15),
+    "skewed": Case([120] * 200, 27, 200, [5], 0, 20),
+    "skewed/10x": Case([1200] * 200, 27, 200, [5], 0, 3),
+    "group-defaults": Case([40] * 1000, 64, 5, range(1, 11), 15),
+}
 
 
 def with_varying_shots(
@@ -59,6 +79,8 @@ def with_confusion(
 
 
 def contest(kind: str, case: Case, args: Any) -> Contest:
+    if kind in costs.CONTESTS:
+        return costs.CONTESTS[kind](case, args)
     classes, tests = len(case.sizes), case.queries if kind == "whole-pool" else 4 * case.queries
     rows, labels = gaussian_classes([case.sizes[0] + tests] * classes, case.dim)
     rows, labels = rows.to(args.device), labels.to(args.device)
@@ -77,8 +99,6 @@ def contest(kind: str, case: Case, args: Any) -> Contest:
             options["min_shots"], function = 1, with_varying_shots
         case "by-class":
             options["by_class"], function = True, functools.partial(with_confusion, labels, classes)
-        case "interval":
-            options["interval"] = "fresh"
 
     def call(features: Any, queries: Any, **changes: Any) -> fp.Result:
         return fp.evaluate(features, query_pool=queries if has_pool else None, **options | changes)
@@ -87,22 +107,23 @@ def contest(kind: str, case: Case, args: Any) -> Contest:
 
     def rivals(result: fp.Result) -> dict[str, Job]:
         check(ours["torch"], result, rows, pool if has_pool else rows)
-        if kind == "interval":
-            return {"a plain call": functools.partial(ours["torch"], interval="episodes")}
         return best_batched(result, rows, args.compile, function, pool if has_pool else None)
 
     return Contest(str(case), ours, rivals)
 
 
 def main() -> None:
-    args = argument_parser(__doc__).parse_args()
-    cases = chosen(
-        {kind: INTENTS if kind == "whole-pool" else USUAL for kind in PROTOCOLS}, args.only
-    )
-    show(
-        [hold(kind, contest(kind, case, args), args.device)[0] for kind, case in cases.items()],
-        args,
-    )
+    parser = argument_parser(__doc__)
+    parser.add_argument("--rivals", action="store_true", help="also time batched PyTorch")
+    args = parser.parse_args()
+    by_torch = {kind: INTENTS if kind == "whole-pool" else USUAL for kind in AGAINST_TORCH}
+    rows = []
+    for name, case in chosen(
+        COSTS | by_torch if args.rivals or args.only else COSTS, args.only
+    ).items():
+        held = contest(name.partition("/")[0], case, args)
+        rows += hold(name, held._replace(ours={"torch": held.ours["torch"]}), args.device, budget=1)
+    show(rows, args)
 
 
 if __name__ == "__main__":
