@@ -8,7 +8,6 @@ and it has no streams, CuPy, NCCL or torch.compile.
 """
 
 import contextlib
-from types import SimpleNamespace
 
 import torch
 import torch._dynamo  # now, since it would look for a real driver if it found the device
@@ -20,11 +19,20 @@ from .graphs import Graph
 __all__ = ["gpu", "install"]
 
 
+class Stream:
+    """Work is done as it is launched, so no stream has any to wait for."""
+
+    def __init__(self, device=None):
+        pass
+
+    def wait_stream(self, other):
+        pass
+
+
 def install():
     """Give this process the device, for good."""
     kernels.install()
     tensors.install()
-    stream = SimpleNamespace(wait_stream=_returning(None), synchronize=_returning(None))
     answers = {
         "is_available": True,
         "device_count": 1,
@@ -35,13 +43,13 @@ def install():
         "memory_allocated": 0,
         "max_memory_allocated": 0,
         "get_rng_state": torch.zeros(1),
-        **dict.fromkeys(["Stream", "current_stream"], stream),
         **dict.fromkeys(["device", "device_of", "stream"], contextlib.nullcontext()),
         **dict.fromkeys(["set_device", "manual_seed", "manual_seed_all", "set_rng_state"]),
         **dict.fromkeys(["graph_pool_handle", "empty_cache", "reset_peak_memory_stats"]),
     }
     for name, answer in answers.items():
         setattr(torch.cuda, name, _returning(answer))
+    torch.cuda.Stream = torch.cuda.current_stream = Stream
     torch.cuda.CUDAGraph, torch.cuda.graph = Graph, Graph.capture
     torch.cuda.is_current_stream_capturing = lambda: gpu.graph is not None
     torch.cuda.synchronize = lambda device=None: gpu.sync("synchronize")
