@@ -159,6 +159,13 @@ def test_npy_is_mapped_and_takes_labels_from_a_second_file(tmp_path, name):
         fp.evaluate(tmp_path / "rows.npy")
 
 
+@pytest.mark.parametrize("index", [False, True])
+def test_labels_saved_from_a_series_with_no_name(tmp_path, index):
+    np.save(tmp_path / "rows.npy", ROWS)
+    pd.Series(CODES).to_csv(tmp_path / "labels.csv", index=index)
+    assert_is_the_bank(fp.load(tmp_path / "rows.npy", tmp_path / "labels.csv"))
+
+
 class Trap:
     def __init__(self, path):
         self.path = path

@@ -327,3 +327,16 @@ def test_tables_of_text(tmp_path):
     assert read_annotations(table, "text") == (list("aabb"), ["007", "8", "9", "10"])
     path.write_text("text\nwell, yes\nno, thanks\n")
     assert read_table(path).to_pydict() == {"text": ["well, yes", "no, thanks"]}
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_dialects(tmp_path, seed):
+    random = np.random.default_rng(seed)
+    shape = random.choice([2, 5, 40]), random.choice([2, 4, 30])
+    rows = [random.normal(size=shape), random.integers(256, size=shape)][seed % 2]
+    frame = pd.DataFrame(rows).add_prefix(random.choice(["", "f"]))
+    frame.insert(random.choice([0, shape[1]]), "label", "cat")
+    separator = random.choice([*",;|\t "])
+    decimal = random.choice([*".,"]) if separator == ";" else "."
+    text = frame.to_csv(index=False, sep=separator, decimal=decimal, header=seed % 3 > 0)
+    assert_allclose(rows_of(tmp_path, text).features, rows)

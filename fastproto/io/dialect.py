@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from itertools import islice, pairwise
+from itertools import chain, islice, pairwise
 from typing import NamedTuple
 
 from fastproto.io.vocabulary import NUMBER, VECTOR, is_value, meaning
@@ -90,7 +90,7 @@ def _is_header(cells: list[str], below: list[list[str]]) -> bool:
         return False
     own, *others = ([row[c] for c in numbers if c < len(row)] for row in (cells, *below))
     counting = ([str(base + n) for n in range(len(own))] for base in (0, 1))  # as pandas names them
-    if _has_names(cells) or (len(own) > 1 and own in counting):
+    if _has_names(cells) or (own in counting and (own[1:] or not _are_whole([*chain(*others)]))):
         return True
     are_distinct = others and len(set(own)) == len(own)
     # So many numbers could not be alone in being whole, or in rising, by chance.

@@ -24,7 +24,8 @@ def read_label_text(path: Path, rows: int, choices: Choices) -> pa.Table:
     table = table.filter(filled_rows(table))
     counts = [Counter(column.to_pylist()) for column in table.columns]
     first = [column[0].as_py() for column in table.columns]
-    if any(cell and count[cell] > 1 for cell, count in zip(first, counts, strict=True)):
+    is_series = len(table) == rows + 1 and first[-1] == "0"  # pandas' name for a column with none
+    if not is_series and any(x and n[x] > 1 for x, n in zip(first, counts, strict=True)):
         return table
     is_named = any(meaning((cell or "").strip()) in ("labels", "id", "index") for cell in first)
     is_alone = any(list(count.values()).count(1) == 1 < len(count) for count in counts)

@@ -139,7 +139,12 @@ def _may_be_record(column: Column, has_reals: bool) -> bool:
         return True
     steps = np.diff(values[:256] if column.is_real else values)
     rises = steps[steps > 0]
-    if len(values) < 8 or column.is_real or column.distinct < 3 or np.isnan(steps).any():
+    if (
+        len(values) < 8
+        or column.is_real
+        or not np.median(values) > values.min()
+        or column.distinct < 3
+    ):
         return len(rises) == len(steps) >= 8
     counts_up = len(set(rises)) == 1 and (values[1:][steps < 0] == values.min()).all()
     never_returns = np.count_nonzero(steps) == column.distinct - 1
