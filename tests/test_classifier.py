@@ -1,27 +1,23 @@
-"""PrototypeClassifier, and the commands fit and predict."""
+"""PrototypeClassifier."""
 
-import io
-import json
 import pickle
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from oracles import make_bank, nearest_mean, ragged_classes
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax, softmax
+from sklearn.datasets import load_breast_cancer
 from sklearn.model_selection import GridSearchCV
 from sklearn.neighbors import NearestCentroid
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
-from typer.testing import CliRunner
 
 import fastproto as fp
-from fastproto.cli import app
 
 ROWS, CODES = ragged_classes(7, 12, least=20)
 LABELS = np.array(["g", "=f", "e", "007", "NA", "b", "a"])[CODES]
@@ -98,7 +94,7 @@ def test_one_row_a_class_predicts_and_says_that_it_is_not_calibrated():
     model = fp.PrototypeClassifier("l2").fit(np.eye(3), ["a", "b", "c"])
     assert model.predict(np.eye(3)[::-1]).tolist() == ["c", "b", "a"]
     with pytest.warns(UserWarning, match="not calibrated"):
-        assert model.predict_proba(np.eye(3)).diagonal().min() > 0.9
+        assert 0.7 < model.predict_proba(np.eye(3)).diagonal().min() < 0.95
 
 
 def test_partial_fit_with_new_classes_reaches_the_whole_fit():
@@ -182,48 +178,6 @@ def test_other_files_are_refused(tmp_path):
         fp.PrototypeClassifier.load(tmp_path / "model.npz")
 
 
-def test_the_commands(tmp_path, monkeypatch):
-    def run(line):
-        return CliRunner().invoke(app, line.split())
-
-    monkeypatch.chdir(tmp_path)
-    names = list("abcdefghijkl")
-    frame = pd.DataFrame(ROWS, columns=names).assign(label=LABELS)
-    frame[CODES < 5].to_csv("first.csv")
-    frame[CODES >= 5][["label", *names[::-1]]].to_parquet("more.parquet")
-    pd.DataFrame(TESTS, columns=names)[names[::-1]].assign(price=0.5).to_csv("new.csv")
-    np.save("new.npy", TESTS)
-    assert "5 classes" in run("fit first.csv --out model.npz --transform l2").stdout
-    assert "exists" in run("fit more.parquet --out model.npz").stderr
-    assert "7 classes" in run("fit more.parquet --out model.npz --update").stdout
-    model = fp.PrototypeClassifier("l2").fit(ROWS, LABELS)
-    printed = pd.read_csv(
-        io.StringIO(run("predict model.npz new.csv").stdout),
-        dtype={"label": str},
-        keep_default_na=False,
-    )
-    assert printed["label"].tolist() == [x.replace("=", "'=") for x in model.predict(TESTS)]
-    assert_allclose(printed["probability"], model.predict_proba(TESTS).max(1), atol=1e-4)
-    records = json.loads(run("predict model.npz new.npy --json --out labels.csv").stdout)
-    assert [record["label"] for record in records] == model.predict(TESTS).tolist()
-    assert len(pd.read_csv("labels.csv")) == len(TESTS)
-    assert "is an input" in run("predict model.npz new.csv --out new.csv").stderr
-    frame.rename(columns={"c": "price"}).to_csv("other.csv")
-    for line in ("predict model.npz other.csv", "fit other.csv --out model.npz --update"):
-        assert "lack the columns 'c'" in run(line).stderr
-    np.save("narrow.npy", TESTS[:, :4])
-    assert "width 12, but these have width 4" in run("predict model.npz narrow.npy").stderr
-
-
-def test_signed_labels_are_printed_as_they_are(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    Path("rows.csv").write_text("label,a,b\n-1,0.5,0.1\n+1,9.5,0.2\n-1+A1,0.1,9.5\n")
-    CliRunner().invoke(app, ["fit", "rows.csv", "--out", "model.npz"])
-    with pytest.warns(UserWarning, match="not calibrated"):
-        printed = CliRunner().invoke(app, ["predict", "model.npz", "rows.csv"]).stdout
-    assert [line.split(",")[1] for line in printed.split()[1:]] == ["-1", "+1", "'-1+A1"]
-
-
 def test_autocast_changes_nothing():
     with torch.autocast("cpu"):
         model = fp.PrototypeClassifier("lda").fit(ROWS, LABELS)
@@ -243,3 +197,27 @@ def test_real_intents_are_calibrated(shared_data):
         model = fp.PrototypeClassifier(transform).fit(rows[known], labels[known])
         accuracy = model.score(rows[~known], labels[~known])
         assert model.predict_proba(rows[~known]).max(1).mean() == pytest.approx(accuracy, abs=0.03)
+
+
+def test_labels_may_be_on_the_device(hardware):
+    rows, labels = torch.tensor(ROWS, device=hardware), torch.tensor(CODES, device=hardware)
+    model = fp.PrototypeClassifier().partial_fit(rows, labels, classes=labels.unique())
+    assert model.score(rows, labels) == NearestCentroid().fit(ROWS, CODES).score(ROWS, CODES)
+
+
+def test_forgetting_leaves_the_fit_of_the_other_rows():
+    model = fp.PrototypeClassifier("l2").fit(ROWS, LABELS).forget("e")
+    fresh = fp.PrototypeClassifier("l2").fit(ROWS[LABELS != "e"], LABELS[LABELS != "e"])
+    assert_allclose(model.predict_proba(TESTS), fresh.predict_proba(TESTS), atol=1e-6)
+
+
+def test_the_file_of_many_classes_is_near_the_size_of_their_prototypes(tmp_path):
+    model = fp.PrototypeClassifier("lda(dim=40)").fit(fp.FeatureBank(make_bank(3000, 2, 40)))
+    model.save(tmp_path / "model.npz")
+    assert (tmp_path / "model.npz").stat().st_size < 3 * model.prototypes_.nbytes
+
+
+def test_lda_and_l2_keep_two_classes_apart():
+    rows, labels = load_breast_cancer(return_X_y=True)
+    model = fp.PrototypeClassifier("lda+l2").fit(rows[::2], labels[::2])
+    assert model.score(rows[1::2], labels[1::2]) > 0.85

@@ -1,1 +1,1 @@
-"""A prototype classifier to deploy. Only `estimator` imports scikit-learn."""
+"""Any inductive method, as a classifier to deploy. Only `estimator` imports scikit-learn."""

@@ -1,230 +1,205 @@
-"""What a classifier has learned: a frozen transform, the class means and a temperature."""
+"""What a classifier has learned, under the labels and columns that it knows."""
 
 import copy
-import os
+import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fastproto.classifier.centroids import Centroids, Prototypes
-from fastproto.classifier.temperature import (
-    MOST_ROWS,
-    fit_temperature,
-    gaps_by_folds,
-    gaps_left_out,
-    guess_temperature,
-)
-from fastproto.data.arrays import as_table, as_type
-from fastproto.data.bank import FeatureBank, transformed
-from fastproto.data.labels import label_array
-from fastproto.data.stats import Moments
-from fastproto.io.records import read_record, write_record
-from fastproto.kernels import Table
+from fastproto.classifier.means import Means
+from fastproto.classifier.supports import Supports
+from fastproto.data.arrays import ClassEmbeddings, Labels, as_numpy
+from fastproto.data.bank import FeatureBank, stack_class_embeddings
+from fastproto.data.inputs import Rows, check_same_model
+from fastproto.data.labels import label_array, match_labels, respell_labels
+from fastproto.io.names import label_key
 from fastproto.kernels.linalg import float64_home
-from fastproto.methods.method import make_method
-from fastproto.transforms import Chain
-from fastproto.utils.progress import report_progress
+from fastproto.methods.method import Method
+from fastproto.utils.checks import first_few
 
-FORMAT_VERSION = 1
-
-
-class Sample(NamedTuple):
-    """The transformed rows with the smallest hashes: the same in whatever order they came."""
-
-    rows: Tensor
-    classes: Tensor
-    hashes: Tensor
-
-    def joined(self, other: "Sample") -> "Sample":
-        rows, classes, hashes = map(torch.cat, zip(self, other, strict=True))
-        kept = hashes.argsort(stable=True)[:MOST_ROWS]
-        return Sample(rows[kept], classes[kept], hashes[kept])
+_EAGER_ROWS = 4096  # past which an update waits to be fitted, so that a stream stays linear
 
 
 @dataclass(frozen=True, eq=False)
 class Model:
     """Never changed in place, so a call that fails leaves the last model whole."""
 
-    transform: Chain
+    learner: Means | Supports
+    classes: np.ndarray  # sorted
     width: int  # of the features
     columns: list[str] | None  # their names, if they had any
-    classes: np.ndarray  # sorted
-    centroids: Centroids
-    sample: Sample  # of rows that the transform was not fitted on
-    fold_gaps: Tensor  # the evidence from the rows that it was fitted on
-    temperature: float
-    is_calibrated: bool
+    embedding_model: str | None  # that gave them, if their bank recorded one
 
     @classmethod
-    def fit(cls, bank: FeatureBank, transform: Any, more_classes: Any = None) -> "Model":
-        method = make_method(transform)
-        if not method.is_fused:
+    def fit(
+        cls,
+        bank: FeatureBank,
+        method: Method,
+        more_classes: Labels | None = None,
+        class_embeddings: ClassEmbeddings | bool | None = None,
+        frozen: bool = False,
+    ) -> "Model":
+        """Fit `method`. If it is `frozen`, its transform is fitted on these rows and no others."""
+        if method.transductive:
             raise ValueError(
-                f"a PrototypeClassifier takes transforms such as l2 or lda+l2, not {method.name}"
+                f"{method.name} is transductive: its answer for a row depends on the other "
+                "queries, so it cannot be deployed. Use an inductive method, such as auto"
             )
-        bank = bank.to(float64_home(bank.device))
-        given = copy.deepcopy(method.transform)
-        chain = given.completed(Moments(bank)).to(bank.device)
-        gaps = torch.empty(0, 0) if given.is_fitted else gaps_by_folds(given, bank)
-        rows = chain(bank.read(bank.index.rows()[:1]))[:0]
-        numbers = rows.new_empty(0, dtype=torch.int64)
-        centroids = Centroids.empty(0, rows.shape[1], bank.device)
-        sample = Sample(rows, numbers, numbers)
-        start = cls(
-            chain, bank.dim, bank.columns, bank.classes[:0], centroids, sample, gaps, 1.0, False
-        )
-        return start.extended(bank, more_classes, is_unseen=given.is_fitted)
+        chain = copy.deepcopy(method.transform).eval()
+        bank = bank.to(float64_home(bank.device)).with_columns(chain.columns)
+        recorded = [step.model for step in chain.steps if step.model]
+        for expected in recorded:
+            check_same_model("the features", bank.model, expected)
+        if class_embeddings is None:
+            class_embeddings = bank.class_embeddings is not None
+        learner: Means | Supports = Supports(chain, copy.deepcopy(method.head))
+        if frozen or (method.is_fused and chain.is_fitted and class_embeddings is False):
+            learner = Means.start(chain, bank)
+        embedding_model = bank.model or next(iter(recorded), None)
+        start = cls(learner, bank.classes[:0], bank.dim, bank.columns, embedding_model)
+        return start.extended(bank, more_classes, class_embeddings)
+
+    @property
+    def name(self) -> str:
+        return Method(self.learner.chain, self.learner.head).name
 
     def extended(
-        self, bank: FeatureBank, more_classes: Any = None, is_unseen: bool = True
+        self,
+        bank: FeatureBank,
+        more_classes: Labels | None = None,
+        class_embeddings: ClassEmbeddings | bool | None = None,
     ) -> "Model":
         """Return the model with these rows too. `more_classes` may name some that have none yet."""
-        self._check_width(bank.dim)
-        device = self.centroids.sums.device
-        classes = _union(
-            self.classes, bank.classes, *([] if more_classes is None else [more_classes])
-        )
-        moved, places = (
-            torch.from_numpy(classes.searchsorted(x)).to(device)
-            for x in (self.classes, bank.classes)
-        )
-        centroids = Centroids.empty(len(classes), self.centroids.sums.shape[1], device)
-        centroids.sums[moved], centroids.counts[moved] = self.centroids
-        after = Moments(bank, self.transform if self.transform.steps else None, device)
-        centroids.sums.index_add_(0, places, after.means * after.counts[:, None])
-        centroids.counts.index_add_(0, places, after.counts.long())
-        if not centroids.sums.isfinite().all():
-            raise ValueError("the transform gave values that are NaN or infinite")
+        bank = bank.with_columns(self.columns)
+        self._check_source(bank.dim, bank.model)
+        own = _respelled(bank.classes, self.classes)
+        classes = _union(self.classes, own)
+        if more_classes is not None:
+            classes = _union(classes, _respelled(_union(as_numpy(more_classes)), classes))
+        names = self._names_for(classes, bank, class_embeddings)
+        learner = self.learner.renumbered(classes.searchsorted(self.classes), len(classes))
+        bank = bank.to(float64_home(bank.device))
+        return self._with(learner.added(bank, classes.searchsorted(own)), classes, names)
 
-        sample = self.sample._replace(classes=moved[self.sample.classes])
-        if is_unseen:
-            rows, hashes = _sampled(bank)
-            own = places[torch.from_numpy(bank.index.class_of_rows(len(bank.table.rows))[rows])]
-            sample = sample.joined(Sample(after.read(rows), own, hashes.to(device)))
-        fitted = fit_temperature(
-            [self.fold_gaps, gaps_left_out(centroids, sample.rows, sample.classes)]
-        )
-        return replace(
-            self, classes=classes, centroids=centroids, sample=sample,
-            temperature=fitted or guess_temperature(centroids), is_calibrated=fitted is not None,
-        )  # fmt: skip
+    def without(self, labels: list[Hashable]) -> "Model":
+        """Return the model with neither these classes nor their rows."""
+        labels = list(dict.fromkeys(labels))
+        dropped = match_labels(label_array(labels), self.classes)
+        if unknown := [repr(label) for label, at in zip(labels, dropped, strict=True) if at < 0]:
+            raise ValueError(f"there is no class {first_few(unknown, len(unknown))} to forget")
+        is_kept = ~np.isin(np.arange(len(self.classes)), dropped)
+        if np.count_nonzero(self.learner.counts[is_kept]) < 2:
+            raise ValueError("forgetting these would leave fewer than two classes")
+        places, names = np.where(is_kept, is_kept.cumsum() - 1, -1), self.learner.class_embeddings
+        learner = self.learner.renumbered(places, int(is_kept.sum()))
+        kept_names = None if names is None else names[torch.from_numpy(is_kept)]
+        return self._with(learner, self.classes[is_kept], kept_names)
 
-    def predict(self, rows: Tensor) -> np.ndarray:
-        """Return the place [n] in `classes` of each row's nearest mean."""
-        found = np.empty(len(rows), np.int64)
-        for span, queries, prototypes in self._chunks(rows, rows.device, 0):
-            found[span] = prototypes.nearest(queries).cpu().numpy()
-        return found
+    def calibrated(self, reject: float | None = None) -> Self:
+        """Do now what would wait for the first prediction, and raise if `reject` cannot be had."""
+        _, calibration = self.learner.predictor, self.learner.calibration
+        if reject is not None:
+            calibration.threshold(reject)
+        return self
 
-    def probabilities(self, rows: Tensor, device: torch.device) -> Iterator[tuple[slice, Tensor]]:
-        """Yield runs of the rows, with their probabilities [run, C]."""
-        if not self.is_calibrated and len(self.classes) > 1:
+    def checked(self, rows: Rows) -> Tensor:
+        """Return the features of rows to label, once they are known to be of this model's kind."""
+        features = rows.features
+        if features.ndim != 2 or features.numel() == 0:
+            shape = list(features.shape)
+            raise ValueError(f"the features must have shape [n, D] and not be empty; got {shape}")
+        self._check_source(features.shape[1], rows.model)
+        return features
+
+    def probabilities(
+        self, rows: Tensor, device: torch.device | None = None
+    ) -> Iterator[tuple[slice, Tensor]]:
+        """Yield chunks of the rows, with their probabilities [chunk, C]."""
+        predictor, calibration = self.learner.predictor, self.learner.calibration
+        if calibration.accuracy is None and len(predictor.places) > 1:
             warnings.warn(
-                "the probabilities are not calibrated, as no class has two different rows",
+                "the probabilities are not calibrated, as no row can be left out of its class",
                 stacklevel=3,
             )
-        for span, queries, prototypes in self._chunks(rows, device, len(self.classes)):
-            yield span, prototypes.distances(queries.rows, self.temperature).neg_().softmax(1)
+        for span, table in predictor.chunks(rows, device):
+            yield span, predictor.logits(table, calibration.temperature).softmax(1)
 
-    def _chunks(
-        self, rows: Tensor, device: torch.device, outputs: int
-    ) -> Iterator[tuple[slice, Table, Prototypes]]:
-        """Yield runs of checked, transformed rows, few enough to bound the memory."""
-        self._check_width(rows.shape[1])
-        in_place = rows.dtype in (torch.float32, torch.float64) and rows.stride(1) == 1
-        copied = 0 if in_place and not self.transform.steps else self.width
-        step = max(1, (2**21 if device.type == "cpu" else 2**26) // max(copied + outputs, 32))
-        for first in range(0, len(rows), step):
-            report_progress("predicting", first, len(rows))
-            table = as_table(rows[first : first + step].to(device), first)
-            if self.transform.steps:
-                table = transformed(self.transform, table.rows)
-            table = table._replace(
-                rows=as_type(table.rows, torch.promote_types(table.rows.dtype, torch.float32))
+    def novelty(self, rows: Tensor, device: torch.device | None = None) -> np.ndarray:
+        predictor, found = self.learner.predictor, np.empty(len(rows))
+        for span, table in predictor.chunks(rows, device):
+            found[span] = predictor.novelty(table).cpu().numpy()
+        return found
+
+    def _with(self, learner: Means | Supports, classes: np.ndarray, names: Tensor | None) -> Self:
+        if isinstance(learner, Supports):
+            learner = replace(learner, class_embeddings=names)
+            if learner.counts.sum() <= _EAGER_ROWS or not learner.chain.is_fitted:
+                _ = learner.predictor  # here a fit may fail, and the caller must hear of it now
+        elif names is not None:
+            raise ValueError(
+                "this classifier keeps class means and not rows, so class_embeddings cannot be "
+                "added to it; fit it again with them"
             )
-            key = table.rows.dtype, table.rows.device
-            if key not in self._prototypes:
-                self._prototypes[key] = self.centroids.ready_for(table.rows)
-            yield slice(first, first + step), table, self._prototypes[key]
+        return replace(self, learner=learner, classes=classes)
 
-    @cached_property
-    def _prototypes(self) -> dict[tuple[torch.dtype, torch.device], Prototypes]:
-        return {}
+    def _names_for(
+        self, classes: np.ndarray, bank: FeatureBank, given: ClassEmbeddings | bool | None
+    ) -> Tensor | None:
+        """Return the embeddings [C, D] of `classes`: those given, else known, else the bank's."""
+        known = self.learner.class_embeddings
+        if given is False or (given is None and known is None):
+            return None
+        sources: list[ClassEmbeddings] = [bank.class_embeddings or {}]
+        if known is not None:
+            sources.append(dict(zip(self.classes.tolist(), known, strict=True)))
+        if given is not None and given is not True:
+            sources.append(given)
+            _check_names(given, classes)
+        if not any(sources):
+            raise ValueError("the features record no class embeddings; pass {label: vector}")
+        merged: dict[Any, Any] = {}
+        for source in filter(None, sources):
+            labels = respell_labels(label_array(list(source)), classes).tolist()
+            merged |= dict(zip(labels, source.values(), strict=True))
+        return stack_class_embeddings(merged, classes, self.width)
 
-    def _check_width(self, width: int) -> None:
+    def _check_source(self, width: int, embedding_model: str | None) -> None:
+        check_same_model("the features", embedding_model, self.embedding_model)
         if width != self.width:
             raise ValueError(
                 f"the classifier was fitted on features of width {self.width}, "
                 f"but these have width {width}"
             )
 
-    def save(self, path: str | os.PathLike[str], asked: str | None) -> None:
-        """`asked` is the transform's name, if it was given as one."""
-        transform, arrays = self.transform.to_record()
-        arrays = {f"transform.{name}": array for name, array in arrays.items()}
-        sample = {f"sample_{name}": tensor for name, tensor in self.sample._asdict().items()}
-        tensors = self.centroids._asdict() | sample | {"fold_gaps": self.fold_gaps}
-        arrays |= {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
-        classes = (
-            label_array(self.classes.tolist()) if self.classes.dtype == object else self.classes
+
+def _check_names(given: ClassEmbeddings, classes: np.ndarray) -> None:
+    if not hasattr(given, "keys") or not given:
+        raise TypeError("class_embeddings must map each label to a vector")
+    labels = label_array(list(given))
+    if unknown := [repr(x) for x in labels[match_labels(labels, classes) < 0].tolist()]:
+        raise ValueError(
+            f"class_embeddings names unknown classes: {first_few(unknown, len(unknown))}"
         )
-        if classes.dtype == object:
-            raise ValueError("a classifier can be saved only if its labels are numbers or strings")
-        settings = {name: getattr(self, name) for name in _PLAIN_FIELDS}
-        settings |= {"transform": transform, "asked": asked}
-        write_record(path, "classifier", FORMAT_VERSION, settings, arrays | {"classes": classes})
-
-    @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> tuple[Self, str | None]:
-        settings, arrays = read_record(path, "classifier", FORMAT_VERSION)
-        try:
-            classes, prefix = arrays.pop("classes"), "transform."
-            own = {
-                name.removeprefix(prefix): x
-                for name, x in arrays.items()
-                if name.startswith(prefix)
-            }
-            tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
-            model = cls(
-                transform=Chain(Chain.from_record(settings["transform"], own)),
-                classes=classes,
-                centroids=Centroids(tensors["sums"].double(), tensors["counts"].long()),
-                sample=Sample(*(tensors[f"sample_{name}"] for name in Sample._fields)),
-                fold_gaps=tensors["fold_gaps"],
-                **{name: settings[name] for name in _PLAIN_FIELDS},
-            )
-            model._check_whole()
-            return model, settings["asked"]
-        except (LookupError, TypeError, ValueError, RuntimeError) as error:
-            raise ValueError(f"{path} is a damaged classifier: {error}") from None
-
-    def _check_whole(self) -> None:
-        (sums, counts), dim = self.centroids, self.transform(torch.zeros(self.width)).shape[0]
-        if (sums.shape, counts.shape) != ((len(self.classes), dim), self.classes.shape):
-            raise ValueError("its arrays differ in size")
-        if not (sums.isfinite().all() and counts.max() > 0 and self.temperature > 0):
-            raise ValueError("it has impossible values")
 
 
-_PLAIN_FIELDS = ("width", "columns", "temperature", "is_calibrated")
+def _respelled(labels: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """Return the labels as `known` writes them, in their own array if that changes nothing."""
+    if not len(known) or (labels.dtype.kind == known.dtype.kind and known.dtype.kind in "iub"):
+        return labels
+    # Numbers beside names alone are more likely the codes of those names than new classes.
+    is_numeric = any(re.fullmatch(r"0|-?[1-9]\d*", label_key(x)) for x in known.tolist())
+    if labels.dtype.kind in "iuf" and not is_numeric:
+        return labels
+    return respell_labels(labels, known)
 
 
-def _sampled(bank: FeatureBank) -> tuple[np.ndarray, Tensor]:
-    """Return the rows with the smallest hashes, and those."""
-    rows = np.sort(bank.index.rows())
-    hashes = bank.hash_rows(rows).topk(min(len(rows), MOST_ROWS), largest=False)
-    return rows[hashes.indices.cpu().numpy()], hashes.values
-
-
-def _union(*parts: Any) -> np.ndarray:
-    arrays = [np.asarray(part) for part in parts]
-    kinds = {isinstance(label, str | bytes) for array in arrays for label in array.tolist()}
+def _union(*parts: np.ndarray) -> np.ndarray:
+    kinds = {isinstance(label, str | bytes) for part in parts for label in part.tolist()}
     if len(kinds) > 1:
         raise ValueError("the labels mix strings and numbers; a classifier's must be of one kind")
-    return np.unique(np.concatenate([array for array in arrays if len(array)]))
+    return np.unique(np.concatenate([part for part in parts if len(part)] or parts))

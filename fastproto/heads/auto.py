@@ -10,12 +10,13 @@ from fastproto.heads.landmarks import fit_on_landmarks, is_solved_exactly
 from fastproto.heads.ridge import lower_products, solve_penalised
 from fastproto.heads.sphere import ALPHA, SPREAD, bandwidth, rbf, unit
 from fastproto.kernels import Step
+from fastproto.transforms.per_episode import whiten, whitening
 from fastproto.utils.memory import chunk_length
 
 _BETWEEN = 0.05  # of a row's weight, for each class's mean in the scatter; one shot has no other
 _LEAST_SHRINKAGE, _SHRINKAGE_FACTOR = 0.3, 24.0
 _PROTOTYPE_WEIGHT = 0.2  # of the cosine to a class's mean, beside the kernel's fit
-_WIDEST_TABLE = 32  # features this narrow are taken for measurements, whose length matters
+WIDEST_TABLE = 32  # features this narrow are taken for measurements, whose length matters
 _FEWEST_TO_SCALE = 16  # rows; so many narrow ones never come in coordinates of their span
 
 
@@ -35,7 +36,7 @@ class Auto(Head):
     kind, rotation_invariant = "auto", True
 
     def kernel_steps(self, ways: int, shots: tuple[int, ...], dim: int) -> tuple[Step, ...] | None:
-        if dim <= _WIDEST_TABLE or not is_solved_exactly(ways * max(shots), ways):
+        if dim <= WIDEST_TABLE or not is_solved_exactly(ways * max(shots), ways):
             return None
         constants = {
             "between": _BETWEEN, "least": _LEAST_SHRINKAGE, "factor": _SHRINKAGE_FACTOR,
@@ -44,7 +45,7 @@ class Auto(Head):
         return (Step(self.kind, constants),) if self.is_built_in else None
 
     def fit(self, support: Support) -> State:
-        is_table = support.dim <= _WIDEST_TABLE
+        is_table = support.dim <= WIDEST_TABLE
         state, rows = _standardised(support) if is_table else _normalised(support)
         state |= _whitening(support.with_features(rows))
         rows = _whitened_in_place(state, rows)
@@ -119,35 +120,21 @@ def _whitening(support: Support) -> State:
     freedom = count - (1 - _BETWEEN) * support.ways
     share = (purity + 1) / ((freedom + 1) * (purity - 1 / support.dim).clamp(min=1e-30))
     ridge = (_LEAST_SHRINKAGE + _SHRINKAGE_FACTOR * share.clamp(max=1)) * trace / support.dim
-    identity = torch.eye(scatter.shape[1], out=scatter.new_empty(0))
-    factor = torch.linalg.cholesky_ex(identity + scatter / ridge).L
-    if not is_dual:
-        return {"matrix": torch.linalg.solve_triangular(factor.mT, identity, upper=True)}
-    down, up = (
-        torch.linalg.solve_triangular(lower, rows / ridge.sqrt(), upper=False)
-        for lower in (factor, factor + identity)
-    )
-    return {"down": down, "up": up}
-
-
-def _whiten(state: State, rows: Tensor) -> Tensor:
-    if "matrix" in state:
-        return rows @ state["matrix"]
-    return rows - rows @ state["down"].mT @ state["up"]
+    return whitening(scatter / ridge, rows / ridge.sqrt() if is_dual else None)
 
 
 def _whitened_in_place(state: State, rows: Tensor) -> Tensor:
     for part in _parts(rows):
-        rows[:, part] = _whiten(state, rows[:, part])
+        rows[:, part] = whiten(state, rows[:, part])
     return rows
 
 
 def _on_sphere(state: State, query: Tensor) -> Tensor:
     """Return the queries as the kernel sees them."""
     if "scale" in state:
-        rows = _whiten(state, (query - state["centre"]) * state["scale"])
+        rows = whiten(state, (query - state["centre"]) * state["scale"])
         return unit(pad(rows, (0, 1), value=1.0))
-    rows = _whiten(state, unit(query) - state["centre"])
+    rows = whiten(state, unit(query) - state["centre"])
     return rows / _lengths(rows)
 
 

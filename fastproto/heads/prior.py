@@ -10,8 +10,7 @@ from fastproto.heads.base import Head
 from fastproto.heads.sphere import unit
 
 _ZERO_SHOT_SCALE = 20.0  # of the cosines; it decides nothing but the loss
-_ONE_SHOT_WEIGHTS = 0.2, 1.2  # bounds, as one row cannot show how alike a class's rows are
-_WEIGHTS = 0.0, 4.0
+_LEAST_AT_ONE_SHOT, _MOST_WEIGHT = 0.2, 4.0  # of a name's cosine, beside a prototype's
 _AS_SUPPORTS = 0.4  # of the names' weight is theirs already, through the head
 _SAMPLED_ROWS = 2048
 
@@ -47,10 +46,17 @@ class ClassPrior(Head):
         names = unit(support.class_embeddings)
         if not support.labels.shape[1]:
             return {"names": _ZERO_SHOT_SCALE * names}
-        names = unit(names - names.mean(1, keepdim=True))
         on_sphere = support.with_features(unit(support.features))
         centre = on_sphere.means.mean(1, keepdim=True)
-        trust, weight = _weigh(support.with_features(unit(on_sphere.features.sub_(centre))), names)
+        rows, middle = on_sphere.features.sub_(centre), names.mean(1, keepdim=True)
+        names = unit(names - middle)
+        trust, weight = _weigh(support.with_features(unit(rows)), names)
+        if rows.shape[1] == support.ways:
+            # One row cannot show how alike a class's rows are. A name among them is taken for as
+            # good as one of them, and one that lies across a gap for better.
+            gap, spread = (x.square().mean((1, 2), keepdim=True) for x in (middle - centre, rows))
+            least = _LEAST_AT_ONE_SHOT + (gap / (gap + spread).clamp(min=1e-20)).square()
+            weight = weight.maximum(least).clamp(max=_LEAST_AT_ONE_SHOT + 1)
         joined = _with_names(support, names, trust)
         state = self.head.fit(joined)
         weight = trust * weight * _usual_margin(self.head.logits(state, joined.means))
@@ -90,8 +96,7 @@ def _weigh(support: Support, names: Tensor) -> tuple[Tensor, Tensor]:
 
     # How much nearer a new row would be to its own name, and to its own prototype, than to others.
     name_margin = own - over_rivals(to_names)
-    is_one_shot = count == ways
-    row_margin = name_margin if is_one_shot else _pair_margin(support, sums)
+    row_margin = name_margin if count == ways else _pair_margin(support, sums)
     mean_margin = (count / ways * row_margin + name_margin) / prototypes.norm(dim=2).mean(1)
 
     # Fisher's discriminant of the two cosines: their inverse covariance times their margins.
@@ -100,7 +105,7 @@ def _weigh(support: Support, names: Tensor) -> tuple[Tensor, Tensor]:
     aa, ab, bb = over_rivals(a * a) + floor, over_rivals(a * b), over_rivals(b * b) + floor
     of_means, of_names = bb * mean_margin - ab * name_margin, aa * name_margin - ab * mean_margin
     weight = (of_names.clamp(min=0) / of_means.clamp(min=1e-20)).nan_to_num(0)
-    weight = (weight - _AS_SUPPORTS).clamp(*(_ONE_SHOT_WEIGHTS if is_one_shot else _WEIGHTS))
+    weight = (weight - _AS_SUPPORTS).clamp(0, _MOST_WEIGHT)
     return trust[:, None, None], weight[:, None, None]
 
 

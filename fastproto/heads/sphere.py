@@ -35,10 +35,23 @@ def nearest(rows: Tensor, centres: Tensor) -> tuple[Tensor, Tensor]:
     return torch.cat(cosines), torch.cat(places)
 
 
-def cluster(rows: Tensor, centres: Tensor, steps: int, fixed: int = 0) -> Tensor:
-    """Return `centres` [m, d] after steps of spherical k-means. The first `fixed` do not move."""
+def cluster(
+    rows: Tensor,
+    centres: Tensor,
+    steps: int,
+    weights: Tensor | None = None,
+    covered: Tensor | None = None,
+) -> Tensor:
+    """Return `centres` [m, d] after steps of spherical k-means on unit rows [n, d].
+
+    `covered` [n] is each row's cosine to the nearest of some other centres, which do not move.
+    """
+    weighted = rows if weights is None else rows * weights[:, None]
     for _ in range(steps):
-        sums = torch.zeros_like(centres).index_add_(0, nearest(rows, centres)[1], rows)
-        sums[:fixed] = 0
+        cosines, owners = nearest(rows, centres)
+        if covered is not None:
+            owners = owners.where(cosines > covered, len(centres))
+        sums = centres.new_zeros(len(centres) + 1, rows.shape[1])
+        sums = sums.index_add_(0, owners, weighted)[:-1]
         centres = unit(sums).where(sums.any(1, keepdim=True), centres)
     return centres
