@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import Tensor, nn
 
 from fastproto.data.arrays import Labels
@@ -138,7 +138,7 @@ def embed_images(
             return model.prepare_images([*map_files(lambda x: read_image(x, "RGB", bits), chosen)])
         if isinstance(chosen[0], np.ndarray):
             chosen = [Image.fromarray(x[..., 0] if x.shape[2] == 1 else x) for x in chosen]
-        return model.prepare_images([flatten(image, "RGB") for image in chosen])
+        return model.prepare_images([flatten(ImageOps.exif_transpose(x), "RGB") for x in chosen])
 
     if batch_size is None:
         batch_size = _CPU_IMAGES if device.type == "cpu" else _GPU_IMAGES

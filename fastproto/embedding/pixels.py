@@ -108,7 +108,7 @@ def read_image(path: Path, mode: str, bits: int | None, least_side: int = 0) -> 
 def flatten(image: Image.Image, mode: str) -> Image.Image:
     """Return a copy in mode "L" or "RGB", with any transparency laid over white."""
     if image.mode == "F" or image.mode.startswith("I"):
-        raise ValueError(f"{32 - 16 * ('16' in image.mode)}-bit pixels have no fixed range")
+        raise ValueError(f"{16 if '16' in image.mode else 32}-bit pixels have no fixed range")
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert(mode)
@@ -127,13 +127,15 @@ def _deep_values(image: ImageFile.ImageFile, path: Path) -> np.ndarray | None:
         return _upright_values(image)
     if image.format not in ("PNG", "TIFF") or not image.tile:
         return None
-    # A tile ends with its decoder's arguments: the pixels' layout, alone or first.
-    layout, *rest = [given] if isinstance(given := image.tile[0][3], str) else given or [""]
-    if layout not in _OTHER_BYTE_ORDER:
+    # A tile's arguments are its pixels' layout, alone or first.
+    arguments = [tile.args if isinstance(tile.args, tuple) else (tile.args,) for tile in image.tile]
+    if (swapped := _OTHER_BYTE_ORDER.get(str(arguments[0][0]))) is None:
         return None
-    swapped = (_OTHER_BYTE_ORDER[layout], *rest) if rest else _OTHER_BYTE_ORDER[layout]
     with _opened(path) as low:
-        low.tile = [tile._replace(args=swapped) for tile in low.tile]
+        low.tile = [
+            tile._replace(args=(swapped, *rest))
+            for tile, (_, *rest) in zip(low.tile, arguments, strict=True)
+        ]
         return _upright_values(image) << 8 | _upright_values(low)
 
 
