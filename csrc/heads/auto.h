@@ -32,17 +32,18 @@ class AutoHead : public KernelRidge<R> {
       : KernelRidge<R>(most, 1, alpha),
         spread_(spread),
         pull_(pull),
-        sums_(most.ways, most.columns()),
-        lengths_(most.ways) {}
+        sums_(most),
+        to_sums_(most.ways, most.columns()) {}
 
   bool run(Episode<R>& episode) override {
     this->gamma_ = std::clamp<R>(spread_ / typical_cosine(episode), 1, 4);
     KernelRidge<R>::run(episode);
-    sum_by_way<R>(episode, sums_, lengths_.data());
+    sums_.multiply_into(episode, to_sums_);
     R gain = 0;  // of the noise in a mean, once it is a unit row
     for (int64_t way = 0; way < episode.ways; ++way) {
-      add_row(sums_[way], episode.offset, pull_ / std::sqrt(lengths_[way]), episode.logits[way]);
-      gain = std::max(gain, episode.counts[way] / lengths_[way]);
+      const R length = sums_.lengths[way];
+      add_row(to_sums_[way], episode.offset, pull_ / std::sqrt(length), episode.logits[way]);
+      gain = std::max(gain, episode.counts[way] / length);
     }
     const R noise = gain * episode.support_noise();
     for (int64_t at = 0; at < episode.offset; at += kPack<R>) {
@@ -61,6 +62,6 @@ class AutoHead : public KernelRidge<R> {
   }
 
   const R spread_, pull_;
-  OwnedMatrix<R> sums_;
-  std::vector<R> lengths_;
+  WaySums<R> sums_;
+  OwnedMatrix<R> to_sums_;
 };

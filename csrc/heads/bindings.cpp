@@ -7,14 +7,15 @@ using namespace fastproto;
 namespace {
 
 Method make_method(const std::vector<std::pair<int, std::vector<double>>>& steps, bool centres,
-                   bool defers_queries) {
-  Method method{{}, centres, defers_queries};
+                   int needs, int64_t most_supports) {
+  Method method{{}, centres, Needs(needs), most_supports};
   for (const auto& [kind, arguments] : steps) method.steps.push_back({Kind(kind), arguments});
   return method;
 }
 
-void score_method(const Kernels& kernels, const ScoreJob& job, const Method& method, int threads) {
-  kernels.score_method(job, method, threads);
+void score_method(const Kernels& kernels, const ScoreJob& job, const Method& method,
+                  Address outliers, int64_t count, Address novelty, int threads) {
+  kernels.score_method(job, method, {at<int64_t>(outliers), count, at<double>(novelty)}, threads);
 }
 
 }  // namespace

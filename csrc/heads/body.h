@@ -12,13 +12,14 @@
 #include "tally.h"
 #include "episode.h"
 #include "contrasts.h"
+#include "linear.h"
+#include "discriminant.h"
 #include "projection.h"
 #include "l2.h"
 #include "whiten.h"
 #include "lda.h"
 #include "est.h"
 #include "prototype.h"
-#include "linear.h"
 #include "ridge.h"
 #include "kernel_ridge.h"
 #include "knn.h"
@@ -26,6 +27,7 @@
 #include "newton.h"
 #include "logistic.h"
 #include "auto.h"
+#include "pass.h"
 #include "sweep.h"
 
 constexpr Kernels kernels_named(const char* name) { return {name, score_method}; }

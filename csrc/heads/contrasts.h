@@ -17,6 +17,8 @@ class Contrasts {
   void define(const Episode<R>& episode, bool balanced, R between = 0) {
     ways_ = episode.ways, later_ = episode.supports - ways_, labels_ = episode.labels + ways_;
     count = between ? episode.supports : later_;
+    const R fewest = *std::min_element(episode.counts.begin(), episode.counts.end());
+    weight_ = std::max(later_ ? (balanced ? 1 / fewest : 1) : 0, between / fewest);
     std::fill(seen_.begin(), seen_.end(), R{1});
     for (int64_t i = 0; i < later_; ++i) {
       const R seen = earlier_[i] = seen_[labels_[i]]++;
@@ -70,12 +72,13 @@ class Contrasts {
     const R ridge = shrinkage * trace / dim;
     for (int64_t i = 0; i < count; ++i) factor[i][i] += ridge;
     cholesky<R>(factor, count);
-    inverse = inverse_norm<R>(factor, count, ridge);
+    gain = weight_ * inverse_norm<R>(factor, count, ridge);
   }
 
   int64_t count = 0;  // rows of R
   OwnedMatrix<R> factor;
-  R trace = 0, inverse = 0;  // of the scatter, and see `inverse_norm`
+  R trace = 0;
+  R gain = 0;  // how much solving by `factor` can multiply a support's noise, per squared length
 
  private:
   OwnedMatrix<R> sums_, transposed_;
@@ -83,4 +86,5 @@ class Contrasts {
   std::vector<R> seen_;              // [ways]
   const int64_t* labels_ = nullptr;  // of the supports past each way's first
   int64_t ways_ = 0, later_ = 0;
+  R weight_ = 0;  // the most squared length of a row of R, as a mix of the supports
 };

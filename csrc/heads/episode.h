@@ -19,9 +19,9 @@ class Episode {
  public:
   Episode(const Table& table, Capacity most)
       : ways(most.ways),
-        dim(table.dim),
         counts(ways),
         logits(ways, most.columns()),
+        full_dim_(table.dim),
         rows_(table, most.supports),
         gathered_(most.supports, most.columns()),
         rewritten_(most.supports, most.columns()),
@@ -32,12 +32,16 @@ class Episode {
   void gather(const Method& method, const Supports& given, int64_t count, const Queries& asked,
               const std::vector<Row>& upcoming) {
     labels = given.labels.data(), queries = asked.count(), offset = round_up(queries, kPack<R>);
-    gathered_count_ = count, shots_seen_ = 0;
-    deferred_ = method.defers_queries ? asked.rows.data() : nullptr;
+    gathered_count_ = count, supports = 0;
+    deferred_ = method.needs == Needs::gram ? asked.rows.data() : nullptr;
     rows_.expect(upcoming.data(), upcoming.size());
     if (method.centres) rows_.centre_on(given.rows.data(), ways);
-    rows_.hold(given.rows.data(), count, gathered_.from(0, offset));
-    for (int64_t i = 0; i < count; ++i) gathered_lengths_[offset + i] = gathered_[i][offset + i];
+    if (method.needs == Needs::cross) {
+      rows_.hold(given.rows.data(), count, gathered_lengths_ + offset);
+    } else {
+      rows_.hold(given.rows.data(), count, gathered_.from(0, offset));
+      for (int64_t i = 0; i < count; ++i) gathered_lengths_[offset + i] = gathered_[i][offset + i];
+    }
     if (deferred_) return;
     rows_.multiply_rows(rows_.held(), count, asked.rows.data(), queries, gathered_,
                         gathered_lengths_);
@@ -45,10 +49,10 @@ class Episode {
 
   // Goes back to the gathered rows, with the first `count` supports. Shots come in order.
   void start_shot(int64_t count) {
-    supports = count, products = gathered_, is_first_shot = !shots_seen_++;
+    earlier_supports = std::exchange(supports, count), products = gathered_, dim = full_dim_;
     std::fill(counts.begin(), counts.end(), R{});
     for (int64_t i = 0; i < count; ++i) ++counts[labels[i]];
-    restore_lengths(columns());
+    restore_lengths(offset + gathered_count_);
   }
 
   int64_t columns() const { return offset + supports; }
@@ -57,12 +61,15 @@ class Episode {
   bool is_rewritten() const { return products.data != gathered_.data; }
   int64_t valid_supports() const { return is_rewritten() ? supports : gathered_count_; }
 
+  bool has_query_products() const { return !deferred_ || is_rewritten(); }
+  int64_t first_new_support() const { return is_rewritten() ? 0 : earlier_supports; }
+
   // Returns the products as they were. The caller writes new ones, and may do so in place.
   Matrix<R> rewrite() { return std::exchange(products, rewritten_); }
 
   // out [count, columns] = every row's products with `mixes` [count, supports] of the supports.
   void project(Strided<R> mixes, int64_t count, Matrix<R> out) {
-    if (!deferred_ || is_rewritten()) {
+    if (has_query_products()) {
       return multiply(mixes, products, out, count, supports, columns());
     }
     multiply(mixes, gram(), out.from(0, offset), count, supports, supports);
@@ -79,12 +86,19 @@ class Episode {
     return sum_lanes(total);
   }
 
-  // The largest of any support.
-  R support_noise() const { return *std::max_element(noise + offset, noise + columns()); }
+  // The largest of any support, or NaN if any is not finite.
+  R support_noise() const {
+    Pack<R> most = {};
+    for (int64_t at = 0; at < supports; at += kPack<R>) {
+      most = max(most, zero_from<R>(supports, at, pack_at(noise + offset + at)));
+    }
+    return largest_lane(most) + 0 * sum_over_supports(noise);
+  }
 
-  const int64_t ways, dim;
+  const int64_t ways;
+  int64_t dim = 0;  // of the rows as they now are
   int64_t supports = 0, queries = 0, offset = 0;
-  bool is_first_shot = true;
+  int64_t earlier_supports = 0;     // at the last shot that was run
   const int64_t* labels = nullptr;  // [supports]
   std::vector<R> counts;            // of each way's supports
   Matrix<R> products{};             // [supports, columns]
@@ -99,11 +113,12 @@ class Episode {
     }
   }
 
+  const int64_t full_dim_;
   RowProducts<R> rows_;
   OwnedMatrix<R> gathered_, rewritten_, mixes_, vectors_;
   R* const gathered_lengths_ = vectors_[0];
   const Row* deferred_ = nullptr;  // the queries, if they have not been multiplied
-  int64_t gathered_count_ = 0, shots_seen_ = 0;
+  int64_t gathered_count_ = 0;
 
  public:
   R* const lengths = vectors_[1];  // squared [columns]
@@ -118,6 +133,13 @@ struct Stage {
   virtual ~Stage() = default;
   // Returns false if it cannot be done in this precision.
   virtual bool run(Episode<R>& episode) = 0;
+
+  // A head's, for the pack of queries at column `at`, once it has run: minus the largest logit.
+  virtual Pack<R> novelty(const Episode<R>& episode, int64_t at) {
+    Pack<R> best = episode.logits.pack(0, at);
+    for (int64_t way = 1; way < episode.ways; ++way) best = max(best, episode.logits.pack(way, at));
+    return -best;
+  }
 };
 
 // out [supports, columns] = `scale` times the products about the supports' mean, where the

@@ -21,19 +21,18 @@ class Est : public Stage<R> {
     form_scatter(episode);
     multiply<R>(next_.plain(), episode.gram(), next_products_, count_, supports_, supports_);
     take_orthonormal();
-    R error = 1;
-    for (R step = 0, last = 0; error > 4 * kRounding<R> && step < kMostSteps; ++step) {
-      // The residual of a step bounds the angle to the true span, which falls at a steady rate.
-      const R change = iterate(episode.gram()), rate = step ? change / last : 1;
-      error = change * std::min(rate, R{1}), last = change;
-      if (step && rate > R(0.8)) break;
+    // The length of a step bounds the angle that was left to the true span.
+    R error = iterate(episode.gram()), last = kInfinity;
+    for (int step = 1; error > 8 * kRounding<R> && error < R(0.8) * last && step < kMostSteps;
+         ++step) {
+      last = std::exchange(error, iterate(episode.gram()));
     }
     R mix = 0;
     for (int64_t i = 0; i < count_; ++i) mix = std::max(mix, dot(basis_[i], basis_[i], supports_));
     episode.project(basis_.plain(), count_, coordinates_);
     // A turn out of the span moves a coordinate in proportion to the whole row.
-    const R gain = 2 * error / (std::sqrt(mix) * episode.support_noise());
-    adopt_coordinates<R>(episode, coordinates_, mix, 2 * kRounding<R>, gain);
+    const R gain = error / (std::sqrt(mix) * episode.support_noise());
+    adopt_coordinates<R>(episode, coordinates_, mix, 0, gain);
     return error < R(1e-3);
   }
 

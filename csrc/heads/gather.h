@@ -28,8 +28,9 @@ struct Queries {
   void locate(const ScoreJob& job, int64_t episode, int64_t begin, int64_t end) {
     const int64_t* indices = job.query + episode * job.ways * job.queries;
     clear();
-    for (int64_t slot = begin; slot < end; ++slot) {
-      if (indices[slot] >= 0) add(row_of(job.pool, indices[slot]), slot / job.queries, slot);
+    for (int64_t slot = begin, way = begin / job.queries; slot < end; ++slot) {
+      way += slot == (way + 1) * job.queries;
+      if (indices[slot] >= 0) add(row_of(job.pool, indices[slot]), way, slot);
     }
   }
 

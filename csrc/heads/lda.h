@@ -1,17 +1,12 @@
 // `episode-lda`. With the centred class means H, the directions are (W + l)^-1 H times the
-// eigenvectors of H^T (W + l)^-1 H. Woodbury's identity keeps all of these as mixes of the
-// supports.
+// eigenvectors of H^T (W + l)^-1 H.
 
 template <class R>
 class Lda : public Stage<R> {
  public:
   Lda(Capacity most, R shrinkage)
       : shrinkage_(shrinkage),
-        contrasts_(most),
-        of_gram_(most.supports, most.supports),
-        mixes_(most.supports, most.ways),
-        to_means_(most.supports, most.ways),
-        solved_(most.supports, most.ways),
+        discriminants_(most),
         axes_(most.ways, most.ways),
         overlaps_(most.ways, most.ways),
         directions_(most.supports, most.ways),
@@ -21,8 +16,9 @@ class Lda : public Stage<R> {
 
   bool run(Episode<R>& episode) override {
     const int64_t supports = episode.supports, ways = episode.ways, count = ways - 1;
-    if (!solve_for_means(episode)) return false;
-    multiply<R>(to_means_.transposed(), mixes_, axes_, ways, supports, ways);
+    if (!discriminants_.solve(episode, shrinkage_, true)) return false;
+    const Matrix<R> mixes = discriminants_.mixes;
+    multiply<R>(discriminants_.to_means.transposed(), mixes, axes_, ways, supports, ways);
     if (!eigenvectors<R>(axes_, ways, values_.data())) return false;
     // The centred means are linearly dependent, so one eigenvalue is zero. The last takes its
     // place.
@@ -31,7 +27,7 @@ class Lda : public Stage<R> {
     for (int64_t i = 0; i < count; ++i) {
       for (int64_t j = 0; j < ways; ++j) overlaps_[j][i] = axes_[i == zero ? count : i][j];
     }
-    multiply<R>(mixes_.plain(), overlaps_, directions_, supports, ways, count);
+    multiply<R>(mixes.plain(), overlaps_, directions_, supports, ways, count);
     episode.project(directions_.transposed(), count, coordinates_);
     multiply<R>(coordinates_.from(0, episode.offset).plain(), directions_, overlaps_, count,
                 supports, count);
@@ -45,30 +41,11 @@ class Lda : public Stage<R> {
     }
     const auto [least, most] = std::minmax_element(values_.begin(), values_.end() - 1);
     const R turn = eigenvector_error(count, episode.support_noise(), *most);
-    // A balanced contrast is a support's over the root of its way's count.
-    const R gain = std::sqrt(contrasts_.inverse * ways / supports);
-    adopt_coordinates<R>(episode, coordinates_, mix, turn, gain);
+    adopt_coordinates<R>(episode, coordinates_, mix, turn, discriminants_.gain());
     return *least > R(1e-9) * *most;
   }
 
  private:
-  // Leaves the supports' products with H in `to_means_`, and l (W + l)^-1 H in `mixes_`.
-  bool solve_for_means(const Episode<R>& episode) {
-    const int64_t supports = episode.supports, ways = episode.ways;
-    for (int64_t i = 0; i < supports; ++i) {
-      for (int64_t way = 0; way < ways; ++way) mixes_[i][way] = offset_weight(episode, way, i);
-    }
-    multiply<R>(episode.gram().plain(), mixes_, to_means_, supports, supports, ways);
-    contrasts_.define(episode, true);
-    contrasts_.take(episode.gram(), supports, of_gram_);
-    if (!contrasts_.multiply_out(episode, of_gram_)) return false;
-    contrasts_.factorise(shrinkage_, episode.dim);
-    contrasts_.take(to_means_, ways, solved_);
-    solve_factored<R>(contrasts_.factor, solved_, contrasts_.count, ways);
-    contrasts_.subtract(solved_, ways, mixes_);
-    return true;
-  }
-
   // Rounding turns two eigenvectors into each other by its size over their eigenvalues' gap. That
   // changes distances only as far as their directions differ in length or are not orthogonal.
   R eigenvector_error(int64_t count, R noise, R largest) const {
@@ -87,10 +64,8 @@ class Lda : public Stage<R> {
   }
 
   const R shrinkage_;
-  Contrasts<R> contrasts_;
-  OwnedMatrix<R> of_gram_;
-  OwnedMatrix<R> mixes_, to_means_, solved_;  // [supports, ways]
-  OwnedMatrix<R> axes_, overlaps_;            // [ways, ways]
-  OwnedMatrix<R> directions_, coordinates_;   // [supports, ways - 1] and [ways - 1, columns]
-  std::vector<R> values_, sizes_;             // of the eigenvalues, and of the directions as mixes
+  Discriminants<R> discriminants_;
+  OwnedMatrix<R> axes_, overlaps_;           // [ways, ways]
+  OwnedMatrix<R> directions_, coordinates_;  // [supports, ways - 1] and [ways - 1, columns]
+  std::vector<R> values_, sizes_;            // of the eigenvalues, and of the directions as mixes
 };

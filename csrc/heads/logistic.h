@@ -16,11 +16,12 @@ class Logistic : public Stage<R> {
   bool run(Episode<R>& episode) override {
     const int64_t supports = episode.supports, ways = episode.ways;
     const R spread = centre(episode), noise = episode.support_noise();
+    if (!episode.earlier_supports) solved_ = 0;
     // The solver's exponentials stop falling at e^-60, and the optimum's must be well above that.
     if (!(spread < R(1e18) * penalty_)) return false;
     solver_.define(gram_, episode.labels, supports, penalty_);
     const Matrix<R> mixes = solver_.mixes();
-    for (int64_t way = 0; way < ways && !episode.is_first_shot; ++way) {
+    for (int64_t way = 0; way < ways && solved_; ++way) {
       for (int64_t i = 0; i < supports; ++i) {
         mixes[way][i] = (i < solved_ ? weights_[way][i] : 0) + intercepts_[way] / bias_scale_;
       }
@@ -40,13 +41,13 @@ class Logistic : public Stage<R> {
     const R rest = spread + bias_scale_ / supports;
     for (int64_t at = 0; at < episode.offset; at += kPack<R>) {
       pack_at(episode.errors + at) +=
-          distance * square_root(abs(pack_at(episode.lengths + at)) + rest);
+          distance * square_root(abs(pack_at(episode.lengths + at)) + rest) + kRounding<R>;
     }
-    return true;
+    return std::isfinite(distance);
   }
 
  private:
-  static constexpr R kTolerance = std::is_same_v<R, float> ? 1e-5 : 1e-11;
+  static constexpr R kTolerance = std::is_same_v<R, float> ? 4e-6 : 1e-11;
 
   // Writes the solver's Gram matrix, and returns the supports' mean squared length about their
   // mean. The constant feature is so large that the bias curves about as much as the weights do.

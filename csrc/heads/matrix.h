@@ -33,6 +33,12 @@ FASTPROTO_INLINE Doubles min(Doubles a, Doubles b) { return a < b ? a : b; }
 FASTPROTO_INLINE Doubles max(Doubles a, Doubles b) { return a > b ? a : b; }
 FASTPROTO_INLINE Doubles abs(Doubles x) { return max(-x, x); }
 
+FASTPROTO_INLINE float largest_lane(Floats x) { return -min_lanes(-x); }
+FASTPROTO_INLINE double largest_lane(Doubles x) {
+  for (int lane = 1; lane < kPack<double>; ++lane) x[0] = std::max(x[0], x[lane]);
+  return x[0];
+}
+
 template <class V>
 FASTPROTO_INLINE V square_root(V x) {
   V roots = {};
@@ -113,11 +119,15 @@ inline void copy_matrix(Matrix<R> from, Matrix<R> to, int64_t rows, int64_t colu
 
 template <class R>
 FASTPROTO_INLINE R dot(const R* left, const R* right, int64_t count) {
-  Pack<R> total = {};
+  Pack<R> total = {}, other = {};  // two chains
   int64_t at = 0;
-  for (; at + kPack<R> <= count; at += kPack<R>) total += pack_at(left + at) * pack_at(right + at);
+  for (; at + 2 * kPack<R> <= count; at += 2 * kPack<R>) {
+    total += pack_at(left + at) * pack_at(right + at);
+    other += pack_at(left + at + kPack<R>) * pack_at(right + at + kPack<R>);
+  }
+  if (at + kPack<R> <= count) other += pack_at(left + at) * pack_at(right + at), at += kPack<R>;
   if (at < count) total += zero_from<R>(count, at, pack_at(left + at) * pack_at(right + at));
-  return sum_lanes(total);
+  return sum_lanes(total + other);
 }
 
 // The sum of squares down each of a pack of columns.
@@ -134,12 +144,11 @@ FASTPROTO_INLINE Pack<R> column_squares(Matrix<R> matrix, int64_t rows, int64_t 
 // The length of the longest column.
 template <class R>
 inline R longest_column(Matrix<R> matrix, int64_t rows, int64_t columns) {
-  R longest = 0;
+  Pack<R> longest = {};
   for (int64_t at = 0; at < columns; at += kPack<R>) {
-    const Pack<R> squares = zero_from<R>(columns, at, column_squares(matrix, rows, at));
-    for (int lane = 0; lane < kPack<R>; ++lane) longest = std::max(longest, squares[lane]);
+    longest = max(longest, zero_from<R>(columns, at, column_squares(matrix, rows, at)));
   }
-  return std::sqrt(longest);
+  return std::sqrt(largest_lane(longest));
 }
 
 template <class R>

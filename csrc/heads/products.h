@@ -16,6 +16,7 @@ class RowProducts {
       : dtype_(table.dtype),
         dim_(table.dim),
         held_(most, dim_),
+        wide_(kIsNarrow ? 0 : kStrip, dim_),
         centre_(dim_),
         narrow_centre_(dim_),
         scratch_(round_up(dim_, kLanes)),
@@ -44,14 +45,27 @@ class RowProducts {
     with_element_type(dtype_, [&](auto element) {
       using T = decltype(element);
       for (int64_t i = 0; i < count; ++i) read_centred(static_cast<const T*>(rows[i]), held_[i]);
-      for (int64_t first = 0; first < count; first += kStrip) {
-        const int64_t last = std::min(first + kStrip, count);
+      // In float32 a short strip costs as much as a whole one, so it comes first, with fewest
+      // terms.
+      const int64_t shortfall = kIsNarrow ? round_up(count, kStrip) - count : 0;
+      for (int64_t first = 0, end = kStrip - shortfall; first < count; first = end, end += kStrip) {
+        const int64_t last = std::min(end, count);
         multiply_strip<T>(held_, last, rows + first, last - first, gram.from(0, first), nullptr);
       }
     });
     for (int64_t i = 0; i < count; ++i) {
       for (int64_t j = 0; j < i; ++j) gram[i][j] = gram[j][i];
     }
+  }
+
+  // Holds `rows`, and writes only their squared lengths.
+  void hold(const Row* rows, int64_t count, R* lengths) {
+    with_element_type(dtype_, [&](auto element) {
+      for (int64_t i = 0; i < count; ++i) {
+        read_centred(static_cast<const decltype(element)*>(rows[i]), held_[i]);
+        lengths[i] = dot(held_[i], held_[i], dim_);
+      }
+    });
   }
 
   // The centred rows [count, dim], with zeros up to a whole pack.
@@ -111,9 +125,10 @@ class RowProducts {
   template <class T>
   void multiply_narrow(Matrix<R> left, int64_t terms, const T* const* strip, Matrix<R> out,
                        R* lengths) {
-    const int64_t vectors = ceil_div(dim_, kLanes), ahead = std::min<int64_t>(kLanes, ahead_);
+    const int64_t vectors = ceil_div(dim_, kLanes);
+    const int64_t ahead = std::min(std::clamp<int64_t>(terms / 3, kLanes, 2 * kLanes), ahead_);
     const int64_t depth = ceil_div(vectors, ceil_div(vectors, kMaxDepth));
-    const T* upcoming[kLanes];
+    const T* upcoming[2 * kLanes];
     for (int64_t i = 0; i < ahead; ++i, --ahead_) upcoming[i] = static_cast<const T*>(*upcoming_++);
     touch_pages(upcoming, ahead, dim_);
     std::fill_n(&totals_[0], terms, Floats{});
@@ -126,7 +141,7 @@ class RowProducts {
       multiply_panel(panel, &left.pack(0, begin * kLanes), terms, left.stride / kLanes, end - begin,
                      prefetcher, &totals_[0]);
     }
-    for (int64_t term = 0; term < terms; ++term) out.pack(term, 0) = totals_[term];
+    for (int64_t term = 0; term < terms; ++term) store(out[term], totals_[term]);
     if (lengths) pack_at(lengths) = squares;
   }
 
@@ -134,16 +149,24 @@ class RowProducts {
   void multiply_wide(Matrix<R> left, int64_t terms, const T* const* strip, int64_t count,
                      Matrix<R> out, R* lengths) {
     for (int64_t i = 0; i < count; ++i) {
-      read_centred(strip[i], row_.data);
-      if (lengths) lengths[i] = dot(row_.data, row_.data, dim_);
-      for (int64_t at = 0; at < dim_; ++at) panel_[at][i] = row_.data[at];
+      read_centred(strip[i], wide_[i]);
+      if (lengths) lengths[i] = dot(wide_[i], wide_[i], dim_);
+    }
+    const Matrix<R> rows = wide_, panel = panel_;
+    for (int64_t first = 0; first < count; first += kPack<R>) {
+      for (int64_t at = 0, dim = dim_; at < dim; ++at) {
+        Pack<R> column = {};
+        FASTPROTO_UNROLL
+        for (int lane = 0; lane < kPack<R>; ++lane) column[lane] = rows[first + lane][at];
+        panel.pack(at, first) = column;
+      }
     }
     multiply<R>(left.plain(), panel_, out, terms, dim_, count);
   }
 
   const Dtype dtype_;
   const int64_t dim_;
-  OwnedMatrix<R> held_, row_{1, dim_};
+  OwnedMatrix<R> held_, wide_;  // the latter is a strip of rows, for float64
   Buffer<double> centre_;
   Buffer<float> narrow_centre_, scratch_;
   OwnedMatrix<R> panel_;  // a strip of rows: in quads for float32, and transposed for float64

@@ -1,10 +1,4 @@
-// What LDA and EST share: the class means that they start from, and the projection that ends them.
-
-// The weight of support i in a way's mean less the mean of all supports.
-template <class R>
-FASTPROTO_INLINE R offset_weight(const Episode<R>& episode, int64_t way, int64_t i) {
-  return (episode.labels[i] == way ? 1 / episode.counts[way] : 0) - R{1} / episode.supports;
-}
+// The projection that ends LDA and EST.
 
 // Rewrites the episode as its rows' `coordinates` [ways - 1, columns] along unit directions. As
 // mixes of the supports, these have squared lengths of at most `mix`. They are off by the angle
@@ -12,7 +6,7 @@ FASTPROTO_INLINE R offset_weight(const Episode<R>& episode, int64_t way, int64_t
 template <class R>
 FASTPROTO_OUTLINE void adopt_coordinates(Episode<R>& episode, Matrix<R> coordinates, R mix, R turn,
                                          R gain) {
-  const int64_t count = episode.ways - 1, columns = episode.columns();
+  const int64_t count = episode.dim = episode.ways - 1, columns = episode.columns();
   const R support_noise = episode.support_noise();
   for (int64_t at = 0; at < columns; at += kPack<R>) {
     const Pack<R> squares = column_squares(coordinates, count, at), length = square_root(squares);

@@ -1,40 +1,57 @@
 // `prototype`: minus the squared distance to each way's mean.
 
-// Writes the products [ways, columns] with the sum of each way's supports, and its squared length.
+// The sum of each way's supports.
 template <class R>
-FASTPROTO_OUTLINE void sum_by_way(const Episode<R>& episode, Matrix<R> sums, R* lengths) {
-  const int64_t *labels = episode.labels, supports = episode.supports, columns = episode.columns();
-  copy_matrix(episode.products, sums, episode.ways, columns);
-  for (int64_t i = episode.ways; i < supports; ++i) {
-    add_row(episode.products[i], columns, R{1}, sums[labels[i]]);
+class WaySums {
+ public:
+  explicit WaySums(Capacity most) : lengths(most.ways), one_hot_(most.ways, most.supports) {}
+
+  // Writes every row's products [ways, columns] with the sums, and finds `lengths`.
+  FASTPROTO_OUTLINE void multiply_into(Episode<R>& episode, Matrix<R> out) {
+    const int64_t *labels = episode.labels, supports = episode.supports, ways = episode.ways;
+    if (episode.has_query_products()) {
+      const int64_t columns = episode.columns();
+      copy_matrix(episode.products, out, ways, columns);
+      for (int64_t i = ways; i < supports; ++i) {
+        add_row(episode.products[i], columns, R{1}, out[labels[i]]);
+      }
+    } else {
+      clear_matrix<R>(one_hot_, ways);
+      for (int64_t i = 0; i < supports; ++i) one_hot_[labels[i]][i] = 1;
+      episode.project(one_hot_.plain(), ways, out);
+    }
+    std::fill(lengths.begin(), lengths.end(), R{});
+    for (int64_t i = 0; i < supports; ++i) lengths[labels[i]] += out[labels[i]][episode.offset + i];
   }
-  std::fill_n(lengths, episode.ways, R{});
-  for (int64_t i = 0; i < supports; ++i) lengths[labels[i]] += sums[labels[i]][episode.offset + i];
-}
+
+  std::vector<R> lengths;  // squared
+
+ private:
+  OwnedMatrix<R> one_hot_;
+};
 
 template <class R>
 class Prototype : public Stage<R> {
  public:
-  explicit Prototype(Capacity most) : lengths_(most.ways) {}
+  explicit Prototype(Capacity most) : sums_(most) {}
 
   bool run(Episode<R>& episode) override {
-    const Matrix<R> sums = episode.logits;
-    const int64_t ways = episode.ways, offset = episode.offset;
-    sum_by_way(episode, sums, lengths_.data());
-    for (int64_t way = 0; way < ways; ++way) {
-      const R share = 1 / episode.counts[way], length = lengths_[way] * share * share;
-      for (int64_t at = 0; at < offset; at += kPack<R>) {
-        sums.pack(way, at) =
-            2 * share * sums.pack(way, at) - length - pack_at(episode.lengths + at);
+    const Matrix<R> logits = episode.logits;
+    sums_.multiply_into(episode, logits);
+    for (int64_t way = 0; way < episode.ways; ++way) {
+      const R share = 1 / episode.counts[way], length = sums_.lengths[way] * share * share;
+      for (int64_t at = 0; at < episode.offset; at += kPack<R>) {
+        const Pack<R> own = pack_at(episode.lengths + at);
+        logits.pack(way, at) = 2 * share * logits.pack(way, at) - length - own;
       }
     }
     const R support_noise = episode.support_noise();
-    for (int64_t at = 0; at < offset; at += kPack<R>) {
+    for (int64_t at = 0; at < episode.offset; at += kPack<R>) {
       pack_at(episode.errors + at) = 4 * (pack_at(episode.noise + at) + support_noise);
     }
     return true;
   }
 
  private:
-  std::vector<R> lengths_;  // of each way's sum, squared
+  WaySums<R> sums_;
 };

@@ -13,7 +13,7 @@ class Ridge : public Stage<R> {
         intercepts_(most.ways) {}
 
   bool run(Episode<R>& episode) override {
-    if (episode.is_first_shot || episode.is_rewritten()) factorise(episode);
+    if (!episode.first_new_support()) factorise(episode);
     const int64_t supports = episode.supports, ways = episode.ways;
     // The unpenalised biases are those for which each way's weights sum to zero.
     multiply<R>(forward_.transposed().from(ways, 0), forward_, biases_, 1, supports, ways + 1);
