@@ -87,9 +87,10 @@ def measure(name: str, case: Case, args: Any) -> dict[str, str]:
     seeds = range(args.trials)
     trials = [trial(case, seed, args, episodes=args.episodes, interval="fresh") for seed in seeds]
     # Every episode's rows are fresh, so the mean over more banks is the truth.
-    others = range(args.trials, 6 * args.trials)
-    few = {"episodes": args.episodes // 20}
-    truths = np.mean([[x.columns[0] for x in trial(case, seed, args, **few)] for seed in others], 0)
+    others = range(args.trials, args.trials * (1 + max(1, args.episodes // 500)))
+    truths = np.mean(
+        [[x.columns[0] for x in trial(case, seed, args, episodes=200)] for seed in others], 0
+    )
     row = {"case": name}
     for kind, truth, curves in zip(("", "gain_"), truths, zip(*trials, strict=True), strict=True):
         found, fresh = np.array([curve.columns for curve in curves]).swapaxes(0, 1)
@@ -103,7 +104,7 @@ def measure(name: str, case: Case, args: Any) -> dict[str, str]:
 def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("--trials", type=int, default=400)
-    parser.add_argument("--episodes", type=int, default=10_000, help="at least 20")
+    parser.add_argument("--episodes", type=int, default=10_000)
     args = parser.parse_args()
     show([measure(name, case, args) for name, case in chosen(CASES, args.only).items()], args)
 
