@@ -1,10 +1,12 @@
 """The interval for fresh rows, by simulation. bench/interval.py runs more kinds of data."""
 
+from collections import Counter, defaultdict
+
 import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
-from oracles import make_bank
+from oracles import literal_episodes, make_bank, nearest_mean, ragged_classes
 from scipy.special import stdtrit
 
 import fastproto as fp
@@ -78,6 +80,76 @@ def test_few_episodes_take_students_quantile():
     assert_allclose([*map(student_quantile, freedom)], stdtrit(freedom, 0.975), rtol=0.01)
     result = fp.evaluate(fresh_bank(2000, 0), shots=1, episodes=4, interval="fresh")
     assert_allclose(result.fresh_ci95, result.ci95 * stdtrit(3, 0.975) / 1.96, rtol=0.02)
+
+
+def literal_effects(result, hits, half, k, class_of, unit_of):
+    """Return {unit: its effects as a query and as a support}, for a transductive method."""
+    asked, used, episodes = defaultdict(list), defaultdict(list), Counter()
+    numbers = range(half, result.episodes, 2)
+    for e in numbers:
+        support, query = result.indices.support[e, :, :k], result.indices.query[e]
+        episodes.update(class_of[support[support[:, 0] >= 0, 0]])
+        for row, hit in zip(query[query >= 0], hits[e], strict=True):
+            asked[unit_of[row], class_of[row]].append((e, hit, 1 / len(hits[e]) / len(numbers)))
+        for row in support[support >= 0]:
+            used[unit_of[row], class_of[row]].append(e)
+
+    def mean_hit(visits):
+        return np.average([hit for _, hit, _ in visits], weights=[w for *_, w in visits])
+
+    by_class = {c: [x for cell, xs in asked.items() if cell[1] == c for x in xs] for c in episodes}
+    usual = {c: mean_hit(visits) for c, visits in by_class.items() if visits}
+    effects, totals, own = defaultdict(lambda: np.zeros(2)), Counter(), Counter()
+    cells = {c: len(set(unit_of[class_of == c])) for c in episodes}
+    for (unit, c), visits in asked.items():
+        n = len(visits)
+        for e, hit, weight in visits:
+            effects[unit][0] += weight * (hit - usual[c]) * (cells[c] / (cells[c] - 1)) ** 0.5
+            surprise = (hit - mean_hit(visits)) * n / (n - 1) if n > 1 else hit - usual[c]
+            totals[e] += weight * surprise
+            own[unit, c] += weight * surprise
+            used[unit, c].append(e)
+    for c in episodes:
+        uses = {cell: len(es) for cell, es in used.items() if cell[1] == c}
+        sums = {cell: sum(totals[e] for e in used[cell]) - own[cell] for cell in uses}
+        rows, drawn = (class_of == c).sum(), sum(uses.values())
+        scale = (rows - 1) / (rows - drawn / episodes[c]) * (cells[c] / (cells[c] - 1)) ** 0.5
+        for cell in uses:
+            effects[cell[0]][1] += scale * (sums[cell] - uses[cell] * sum(sums.values()) / drawn)
+    return effects
+
+
+def test_the_kernel_sums_the_effects_that_the_definition_gives(trial):
+    class NearestMean(fp.heads.Head):
+        transductive = True
+
+        def fit(self, support):
+            return {"means": support.means}
+
+        def logits(self, state, query):
+            return -torch.cdist(query, state["means"])
+
+    rng = np.random.default_rng(trial)
+    rows, labels = ragged_classes(5, 3, seed=trial, least=30)
+    groups = rng.integers(0, 25, len(rows))
+    options = [{"ways": range(2, 5)}, {"dirichlet": 1}, {"groups": groups}, {"min_shots": 1}]
+    options = options[trial % 4] | options[rng.integers(4)] | {"queries": int(rng.integers(1, 4))}
+    shots = (1 + rng.permutation(7)[: rng.integers(1, 8)]).tolist()
+    result = fp.evaluate(
+        rows, labels, shots=shots, episodes=41, head=NearestMean(), interval="fresh", **options
+    )
+    influence, unit_of = result._counts.influence, options.get("groups", np.arange(len(rows)))
+    # Groups are numbered in order of first appearance.
+    units = np.array(list(dict.fromkeys(unit_of)))[influence.units]
+    for place, k in enumerate(shots):
+        hits = [
+            nearest_mean(rows[support], ways, rows[query]).argmax(1) == truth
+            for support, ways, query, truth in literal_episodes(result, k)
+        ]
+        for half in range(2):
+            expected = literal_effects(result, hits, half, k, labels, unit_of)
+            found = influence.effects[:2, half, place].T
+            assert_allclose(found, [expected[unit] for unit in units], atol=1e-6)
 
 
 def test_near_copies_of_a_row_count_once_when_they_are_a_group():

@@ -113,7 +113,7 @@ class SampledEpisodes(EpisodeSource):
             numbers = torch.arange(first, last, device=device)
         else:
             numbers = torch.from_numpy(part.numbers).to(device)
-        (support, query), outliers, truth = self._draw(part, device), None, None
+        (support, query), outliers, truth = self.draw(part, device), None, None
         if self.design.queries == "all":
             query, outliers, truth = self._all_queries.of(support, part)
         elif part.outliers:
@@ -124,54 +124,43 @@ class SampledEpisodes(EpisodeSource):
             support.masked_fill_(self._gaps(numbers, part, self.design.min_shots), EMPTY)
         return EpisodeBatch(numbers, support, query, outliers, truth)
 
-    def _draw(self, part: Part, device: torch.device) -> tuple[Tensor, Tensor]:
-        """A replay at fewer shots draws as many as before, and so keeps its queries."""
+    def draw(self, part: Part, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Return the sampler's own support and query, with a way for each class of outliers.
+
+        Consecutive episodes of one shape are drawn on the device, and any others on the host.
+        """
         design, numbers, first = self.design, part.numbers, int(part.numbers[0])
-        ways, takes_all = part.ways + design.outliers, design.queries == "all"
-        is_regular = self.group_sampler is None and not design.all_shots
-        is_regular &= self.shapes.queries is None and numbers[-1] - first == len(numbers) - 1
-        where = device if is_regular else CPU
-        support, query, nothing = (
-            torch.empty((len(numbers), ways, slots), dtype=torch.int64, device=where)
-            for slots in (max(part.supports, design.shots), 0 if takes_all else part.queries, 0)
-        )
-
-        def counts(of_ways: np.ndarray | None, slots: Tensor) -> Tensor | None:
-            if of_ways is None:
-                return None
-            return torch.from_numpy(
-                of_ways[numbers, :ways].clip(max=slots.shape[2]).astype(np.int64)
-            )
-
-        def sample(side: int, support: Tensor, query: Tensor) -> None:
-            operands = (
-                self.population[side].classes.on(where),
-                self.key,
-                first,
-                support,
-                query,
-                side,
-            )
+        is_uniform = not (self.group_sampler or design.all_shots) and self.shapes.queries is None
+        is_regular = is_uniform and numbers[-1] - first == len(numbers) - 1
+        where, shape = device if is_regular else CPU, (len(numbers), part.ways + design.outliers)
+        # A replay at fewer shots draws as many as before, and so keeps its queries.
+        slots = max(part.supports, design.shots), 0 if design.queries == "all" else part.queries
+        support, query = (torch.empty((*shape, n), dtype=torch.int64, device=where) for n in slots)
+        if self.group_sampler is not None:
+            selection = self._selection(numbers, support, query)
+            self.group_sampler.deal(self.key, support, query, selection, design.shots)
+            return support.to(device), query.to(device)
+        draws = [(support, query)]
+        if self.population.has_pool:
+            nothing = support.new_empty((*shape, 0))
+            draws = [(support, nothing), (nothing, query)] if slots[1] else [(support, nothing)]
+        for stream, rows in enumerate(draws):
+            operands = self.population[stream].classes.on(where), self.key, first, *rows, stream
             if is_regular:
                 backend_for(device).sample_episodes(*operands)
             else:
-                sample_episodes(*operands, selection(support, query))
-
-        def selection(support: Tensor, query: Tensor) -> Selection:
-            wanted = counts(self.shapes.supports, support), counts(self.shapes.queries, query)
-            return Selection(torch.from_numpy(numbers), *wanted)
-
-        if self.group_sampler is not None:
-            self.group_sampler.deal(
-                self.key, support, query, selection(support, query), design.shots
-            )
-        elif not self.population.has_pool:
-            sample(0, support, query)
-        else:
-            sample(0, support, nothing)
-            if not takes_all:
-                sample(1, nothing, query)
+                sample_episodes(*operands, self._selection(numbers, *rows))
         return support.to(device), query.to(device)
+
+    def _selection(self, numbers: np.ndarray, support: Tensor, query: Tensor) -> Selection:
+        def wanted(counts: np.ndarray | None, slots: Tensor) -> Tensor | None:
+            if counts is None:
+                return None
+            own = counts[numbers, : slots.shape[1]].clip(max=slots.shape[2])
+            return torch.from_numpy(np.ascontiguousarray(own, np.int64))
+
+        counts = wanted(self.shapes.supports, support), wanted(self.shapes.queries, query)
+        return Selection(torch.from_numpy(numbers), *counts)
 
     @cached_property
     def _all_queries(self) -> AllQueries:

@@ -72,6 +72,7 @@ class EpisodeSampler(torch.utils.data.Sampler[list[int]]):
         design = Design((self.ways,), max(self.shots), self.queries)
         population = Population.of_classes(index)
         self._source = SampledEpisodes.of(design, population, random_key(self.seed), self.episodes)
+        (self._part,) = self._source.parts(0, 1)
 
     def __len__(self) -> int:
         return self.episodes
@@ -97,11 +98,11 @@ class EpisodeSampler(torch.utils.data.Sampler[list[int]]):
     def _draw(self, first: int, count: int) -> Iterator[np.ndarray]:
         """Yield `count` episodes from `first` on, which costs less than asking for each."""
         steps = np.arange(first, first + count)
-        (part,) = self._source.parts(0, 1)
-        batch = self._source.fetch(part._replace(numbers=steps * self.world_size + self.rank), CPU)
+        part = self._part._replace(numbers=steps * self.world_size + self.rank)
+        supports, queries = self._source.draw(part, CPU)
         # The ranks of one step share their shape, so that none waits for a larger episode.
         way_counts = draw_ways(self._way_counts, self._source.key, steps).tolist()
-        drawn = zip(batch.support.numpy(), batch.query.numpy(), way_counts, strict=True)
+        drawn = zip(supports.numpy(), queries.numpy(), way_counts, strict=True)
         for number, (support, query, ways) in enumerate(drawn, first):
             shot = self.shots[random_key(self.seed, number) % len(self.shots)]
             yield np.concatenate([support[:ways, :shot], query[:ways]], axis=None)

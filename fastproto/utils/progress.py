@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from fastproto.utils.distributed import rank_and_world_size
-
 Watcher = Callable[[str, int, int], None]  # the work's name, the part done and the whole
 _watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
 _PATIENCE, _REFRESH = 1.0, 0.2  # seconds before a Python call shows progress, and between lines
@@ -79,6 +77,8 @@ class _ProgressLine:
         if (now := time.monotonic()) < self._due:
             return
         from rich.console import Console
+
+        from fastproto.utils.distributed import rank_and_world_size  # --help must not load torch
 
         self._due, console = now + _REFRESH, Console(stderr=True)
         if (console.is_terminal or console.is_jupyter) and rank_and_world_size()[0] == 0:
