@@ -5,7 +5,7 @@ import re
 import warnings
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
