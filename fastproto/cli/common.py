@@ -51,14 +51,6 @@ def parse_shots(text: str | None) -> list[int] | None:
     return [shot for span in spans for shot in span]
 
 
-def file_layout(
-    label_column: str | None, columns: str | None, decimal: str | None
-) -> dict[str, Any]:
-    """Return `load`'s arguments for these options."""
-    names = [name.strip() for name in columns.split(",")] if columns else None
-    return {"label_column": label_column, "feature_columns": names, "decimal": decimal}
-
-
 def describe(file: Path, bank: Any) -> str:
     size = f"{len(bank):,} rows of {bank.dim:,} features"
     size += f" in {len(bank.classes):,} classes" if bank.has_labels else ", with no labels"

@@ -201,6 +201,7 @@ class FeatureBank:
         arranged = copy.copy(self)
         arranged.table = self.table._replace(rows=self.table.rows[:, order])
         arranged.columns = wanted
+        arranged.note = self.note and f"{self.note}; {len(order)} features matched by name"
         if self.class_embeddings is not None:
             arranged.class_embeddings = {k: v[order] for k, v in self.class_embeddings.items()}
         return arranged

@@ -100,10 +100,6 @@ def as_rows(given: Features, columns: Iterable[str] | None = None, **reading: An
     return Rows(as_tensor(given, "features"))
 
 
-def load_rows(path: Path, known_columns: Sequence[str] | None, **layout: Any) -> Tensor:
-    return as_rows(path, known_columns, **layout).features
-
-
 def check_same_model(name: str, model: str | None, expected: str | None) -> None:
     """Refuse features `name` if they are known to come from another model than `expected`."""
     if model and expected and model != expected:
