@@ -23,7 +23,8 @@ class Contest(NamedTuple):
 
     shape: str
     ours: Mapping[str, Job]
-    # Given our first answer, exits if that is wrong and otherwise returns the other means.
+    # Given our first answer, exits if that is wrong and otherwise returns the other means. One
+    # whose name starts with ~ does a less exact job, and is shown beside the others.
     rivals: Callable[[Any], Mapping[str, Job]]
     multiply_adds: float = 0  # that the job's definition takes
     bytes_moved: float = 0  # at the least
@@ -48,7 +49,8 @@ def hold(
     jobs = {**contest.ours, **{f"rival {name}": job for name, job in rivals.items()}}
     times = race(jobs, device, budget, contest.rest)
     (rival_time, best), *others = sorted(
-        (times[f"rival {name}"] / contest.shares.get(name, 1), name) for name in rivals
+        ((times[f"rival {name}"] / contest.shares.get(name, 1), name) for name in rivals),
+        key=lambda rival: (rival[1].startswith("~"), rival[0]),
     )
     ratios = ", ".join(f"{rival_time / times[interface]:.2f}" for interface in contest.ours)
     progress(f"{name}, {contest.shape}: {ratios}")

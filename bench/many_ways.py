@@ -1,8 +1,9 @@
 """Time the linear heads with every class at once, where they leave the Gram matrix.
 
 `sweep-*` counts a call in prototype calls on the same episodes. `logistic-*` fits against
-scikit-learn's faster solver, at the loosest tolerance that brings its objective within 1e-6 of
-ours. `ridge-*` meets float32 PyTorch, which is handed its episodes and computes only the accuracy.
+scikit-learn's faster solver, at the loosest tolerance that brings its objective within 1e-9 of
+ours, in float32 or float64; its default call stops far short of that, and stands beside it.
+ `ridge-*` meets float32 PyTorch, which is handed its episodes and computes only the accuracy.
 """
 
 import functools
@@ -42,6 +43,7 @@ def sweep(method: str, bank: fp.FeatureBank, args: Any) -> Contest:
 
 def logistic(rows: Tensor, labels: Tensor, args: Any) -> Contest:
     ways, table, targets = int(labels.max()) + 1, rows.numpy(), labels.numpy()
+    wide = table.astype(float)
     given = rows.to(args.device), labels.to(args.device)
 
     def fit() -> fp.heads.State:
@@ -58,19 +60,20 @@ def logistic(rows: Tensor, labels: Tensor, args: Any) -> Contest:
     def rivals(state: fp.heads.State) -> dict[str, Job]:
         centre, weight, bias = (state[key][0].cpu() for key in ("centre", "weight", "bias"))
         reached, found = objective(weight, bias - centre @ weight.T), {}
-        for solver in ("newton-cg", "lbfgs"):
-            for tolerance in (1e-4, 1e-5, 1e-6, 1e-7):
+        for solver, data in ("newton-cg", table), ("newton-cg", wide), ("lbfgs", wide):
+            for tolerance in (1e-5, 1e-6, 1e-7, 1e-8):
                 model = LogisticRegression(solver=solver, tol=tolerance, max_iter=300)
-                job = functools.partial(model.fit, table, targets)
+                job = functools.partial(model.fit, data, targets)
                 taken = seconds(job, torch.device("cpu"))
                 theirs = objective(*map(torch.from_numpy, (model.coef_, model.intercept_)))
-                require(reached <= theirs * (1 + 1e-8), "scikit-learn's objective is lower")
-                if theirs <= reached * (1 + 1e-6):
-                    found[taken] = {f"scikit-learn {solver}, tol {tolerance:g}": job}
-                if theirs <= reached * (1 + 1e-6) or taken > min(found, default=taken):
+                require(reached <= theirs * (1 + 1e-9), "scikit-learn's objective is lower")
+                if is_there := theirs <= reached * (1 + 1e-9):
+                    found[taken] = {f"scikit-learn {solver} {data.dtype}": job}
+                if is_there or taken > min(found, default=taken):
                     break
-        # If none gets there, the last stands in, which errs in scikit-learn's favour.
-        return found[min(found)] if found else {"scikit-learn, short of the objective": job}
+        require(found, "scikit-learn did not reach the objective")
+        default = functools.partial(LogisticRegression().fit, table, targets)
+        return found[min(found)] | {"~scikit-learn's default": default}
 
     return Contest(
         f"{ways} ways, {len(rows):,} x {rows.shape[1]}", {"torch": fit}, rivals, rest=0.05

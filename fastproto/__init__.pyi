@@ -2,7 +2,9 @@
 from . import compat as compat
 from . import heads as heads
 from . import nn as nn
+from .classifier.estimator import FewShotClassifier as FewShotClassifier
 from .classifier.estimator import PrototypeClassifier as PrototypeClassifier
+from .classifier.suggestion import suggest as suggest
 from .data.bank import FeatureBank as FeatureBank
 from .data.inputs import load as load
 from .data.stats import ClassStats as ClassStats

@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from oracles import literal_loss, literal_stats, make_bank
 from scipy.spatial.distance import cdist
 from scipy.special import log_softmax
+from sklearn.linear_model import LogisticRegression
 
 import fastproto as fp
 from fastproto.kernels import backend_for
@@ -100,6 +101,23 @@ def test_linear_heads(draw):
     assert_array_equal(correct.T, ((logits.argmax(4) == truth) & filled[..., None]).sum((1, 2)))
     own = np.take_along_axis(log_softmax(logits, 4), truth[None, ..., None], 4)[..., 0]
     assert_allclose(loss.T, -(own * filled[..., None]).sum((1, 2)), rtol=1e-5, atol=1e-5)
+
+
+def test_softmax_regression(draw):
+    ways, episodes, penalty = draw.size(2, 100), draw.size(1, 3), draw.size(1, 100) / 100
+    rows, labels = draw.rows(ways, 2, draw.size(2, 40), draw.size(1, 120))
+    rows = torch.stack([rows.double() * (e + 1) / rows.shape[1] ** 0.5 for e in range(episodes)])
+    rows, labels = (
+        (rows - rows.mean(1, keepdim=True)).float(),
+        torch.tensor(labels).expand(episodes, -1),
+    )
+    start = rows.new_zeros(episodes, ways, rows.shape[2] + 1)
+    weights, _ = backend_for(rows.device).solve_softmax(rows, labels, penalty, start)
+    for own, found in zip(rows.double().numpy(), weights.double().numpy(), strict=True):
+        # For two classes scikit-learn fits one vector, which is a softmax at twice the penalty.
+        oracle = LogisticRegression(C=(1 + (ways == 2)) / penalty, solver="newton-cg", tol=1e-11)
+        expected = oracle.fit(own, labels[0]).predict_log_proba(own)
+        assert_allclose(log_softmax(own @ found[:, :-1].T + found[:, -1], 1), expected, atol=2e-3)
 
 
 def test_class_statistics(draw):

@@ -4,7 +4,7 @@
 #include "../common/simd.h"
 #include "../common/rows.h"
 #include "../common/product.h"
-#include "combine.h"
+#include "../common/combine.h"
 #include "scans.h"
 #include "scatter.h"
 #include "episode_rows.h"

@@ -43,6 +43,7 @@ class Workload(NamedTuple):
     is_padded: bool = False  # whether a slot may be empty
     outliers: int = 0  # slots an episode for queries of no class
     is_packed: bool = False  # whether batches have a `truth`, which only a CPU's may
+    mean_queries: float = 0  # a way's, where many of its slots are empty
 
     @property
     def bytes_each(self) -> int:

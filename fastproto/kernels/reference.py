@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from fastproto.kernels import reference_descent, reference_loss
+from fastproto.kernels import reference_descent, reference_loss, reference_regression
 from fastproto.kernels.batch import Batch
 from fastproto.kernels.linalg import Algebra
 from fastproto.kernels.operands import (
@@ -123,6 +123,11 @@ class Backend:
         self, features: Tensor, labels: Tensor, weights: Tensor, order: Tensor, descent: Descent
     ) -> None:
         reference_descent.train_heads(features, labels, weights, order, descent)
+
+    def solve_softmax(
+        self, rows: Tensor, labels: Tensor, penalty: float, start: Tensor
+    ) -> tuple[Tensor, bool]:
+        return reference_regression.solve(rows, labels, penalty, start)
 
     def score_linear(
         self,

@@ -6,7 +6,7 @@ import torch  # before the extension, which then shares torch's OpenMP runtime
 from torch import Tensor
 
 from fastproto.kernels.batch import Batch, checked_temperature
-from fastproto.kernels.cpp import _core, heads, sampling, transductive
+from fastproto.kernels.cpp import _core, heads, regression, sampling, transductive
 from fastproto.kernels.cpp.memory import DTYPE_CODES, address, classes_of, score_job, table_of
 from fastproto.kernels.cpp.tabulating import tabulating_step
 from fastproto.kernels.linalg import Algebra
@@ -91,6 +91,13 @@ class CppBackend(LossKernels):
             job, classes, classes_of(work.pool_classes), address(centre), torch.get_num_threads()
         )
         return totals
+
+    def solve_softmax(
+        self, rows: Tensor, labels: Tensor, penalty: float, start: Tensor
+    ) -> tuple[Tensor, bool]:
+        if rows.dtype != torch.float32:
+            return super().solve_softmax(rows, labels, penalty, start)
+        return regression.solve(self._instruction_set, rows, labels, penalty, start)
 
     def score_linear(
         self,

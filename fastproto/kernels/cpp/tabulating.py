@@ -28,7 +28,7 @@ def tabulating_step(work: Workload, dim: int) -> int:
 
 def _direct_cost(work: Workload, dim: int) -> float:
     """Of one episode."""
-    _, ways, shots, queries, *_ = work
+    ways, shots, queries = work.ways, work.shots, work.mean_queries or work.queries
     panel = dim * (0.078 * (ways - 1) * len(shots) + 0.77) + 3.3 * ways * len(shots)
     way = 0.04 * dim * (shots[-1] + len(shots)) + 6 * (shots[-1] + queries)
     return math.ceil(ways * queries / _LANES) * panel + ways * way
@@ -36,7 +36,8 @@ def _direct_cost(work: Workload, dim: int) -> float:
 
 def _table_costs(work: Workload, dim: int) -> tuple[float, float]:
     """Of filling the table, and then of one episode."""
-    _, ways, shots, queries, _, classes, pool_classes, *_ = work
+    ways, shots, queries = work.ways, work.shots, work.mean_queries or work.queries
+    classes, pool_classes = work.classes, work.pool_classes
     sizes, pool_sizes = classes.sizes.numpy().astype(float), pool_classes.sizes.numpy()
     pairs = sizes.sum() * pool_sizes.sum() + sizes @ sizes
     blocks = (-(-pool_sizes // _COLUMNS)).mean()

@@ -1,7 +1,9 @@
-"""Penalised softmax regression for a batch of problems, by nonlinear conjugate gradients.
+"""Penalised softmax regression for a batch of problems, in plain torch: the kernels' specification.
 
-An iteration takes two products with the rows. Logits are linear in the weights, so the line search
-takes none. Weights are [E, ways, d + 1] with the bias last, and logits are [E, ways, S].
+It runs nonlinear conjugate gradients. An iteration takes two products with the rows; logits are
+linear in the weights, so the line search takes none.
+
+Weights are [E, ways, d + 1] with the bias last, and logits are [E, ways, S].
 """
 
 from typing import NamedTuple
@@ -10,33 +12,21 @@ import torch
 from torch import Tensor
 
 # On the error in the Hessian's norm, relative to the weights'.
-_TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-7}
-_MOST_ITERATIONS = {torch.float32: 150, torch.float64: 5000}
+TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-7}
+MOST_ITERATIONS = {torch.float32: 150, torch.float64: 5000}
 _LARGEST_MARGIN = {torch.float32: 60, torch.float64: 300}  # keeps exp() and its products normal
-_LARGE = 2**21  # multiply-adds in an episode's product, from which float32 saves time
 MOST_RANK = 48  # rows that the preconditioner takes exactly, for each class
 
 
-def minimise_cross_entropy(rows: Tensor, labels: Tensor, penalty: float, start: Tensor) -> Tensor:
-    """Return the weights of least loss + penalty |w|^2 / 2 on centred float64 `rows` [E, S, d].
-
-    Large problems are solved in float32, and go on in float64 if that cannot reach its tolerance.
+def solve(rows: Tensor, labels: Tensor, penalty: float, start: Tensor) -> tuple[Tensor, bool]:
+    """Return the weights of least loss + penalty |w|^2 / 2 on centred `rows` [E, S, d], and
+    whether they meet the tolerance in every episode.
     """
-    weights = start
-    if rows[0].numel() * start.shape[1] >= _LARGE:
-        # Unit rows keep float32 in range; the penalty and the weights scale to match.
-        length = rows.square().sum(2).mean().sqrt().item()
-        if 1e-8 * length**2 < penalty < 1e4 * length**2:
-            scales = torch.nn.functional.pad(rows.new_full(rows.shape[2:], length), (0, 1), value=1)
-            problem = _Problem((rows / length).float(), labels, penalty / length**2)
-            weights, has_converged = problem.solve((weights * scales).float())
-            weights = weights / scales
-            if has_converged:
-                return weights
-    weights, has_converged = _Problem(rows, labels, penalty).solve(weights)
-    if not has_converged:
-        raise ValueError("the logistic head did not converge; lower C, or normalise the rows (l2)")
-    return weights
+    return _Problem(rows, labels, penalty).solve(start)
+
+
+def preconditioner_rank(count: int, ways: int) -> int:
+    return min(count, 2 * count // ways + 8, MOST_RANK)
 
 
 def _dot(a: Tensor, b: Tensor) -> Tensor:
@@ -57,27 +47,31 @@ class _Problem:
         self.variances = rows.square().mean(1, keepdim=True)
 
     def solve(self, weights: Tensor) -> tuple[Tensor, bool]:
-        """Return better weights, and whether they meet the tolerance in every episode."""
         dtype = weights.dtype
         point = self.point_at(self.margins(weights))
         direction, gradient = torch.zeros_like(weights), torch.zeros_like(weights)
         size = weights.new_ones(len(weights), 1, 1)
         is_going, drift = size > 0, size.clone()
-        for iteration in range(_MOST_ITERATIONS[dtype]):
+        for iteration in range(MOST_ITERATIONS[dtype]):
             if (drift > 0.5).any():
                 precondition, drift = _Preconditioner(self, point), torch.zeros_like(drift)
             earlier, gradient = gradient, self.gradient(weights, point)
             scaled = precondition(gradient)
             earlier_size, size = size, _dot(scaled, gradient)
-            enough = _TOLERANCE[dtype] ** 2 * precondition.energy(weights)
+            enough = TOLERANCE[dtype] ** 2 * precondition.energy(weights)
             noise = (8 * torch.finfo(dtype).eps) ** 2 * precondition.mass
-            is_going &= size > (enough.maximum(noise) if iteration else 0)
+            # Directions of little curvature still move unseen rows' logits, so a weak penalty
+            # asks for more, as far as rounding allows.
+            wanted = (2 * TOLERANCE[dtype]) ** 2 * _dot(weights * self.penalties, weights)
+            is_going &= size > (
+                wanted.clamp(1e-4 * enough, enough).maximum(noise) if iteration else 0
+            )
             if not is_going.any():
                 return weights, dtype == torch.float64 or bool((size <= enough).all())
             # Polak and Ribiere's rule, which allows for the preconditioner's changes.
             keep = ((size - _dot(scaled, earlier)) / earlier_size).clamp(min=0)
-            direction = keep * direction - scaled
-            direction = direction.where(_dot(direction, gradient) < 0, -scaled).where(is_going, 0)
+            keep = keep.where(keep * _dot(direction, gradient) < size, 0)  # or it would go uphill
+            direction = (keep * direction - scaled).where(is_going, 0)
             length, point, moved = self.search(weights, point, direction, _dot(direction, gradient))
             weights, drift = (
                 weights + length * direction,
@@ -145,7 +139,7 @@ class _Preconditioner:
         curvatures = errors * (1 - errors).clamp_(min=1e-2)
         self.masses = curvatures.sum(2, keepdim=True)
         self.mass = self.masses.sum(1, keepdim=True)
-        held, places = curvatures.topk(min(count, 2 * count // ways + 8, MOST_RANK), sorted=False)
+        held, places = curvatures.topk(preconditioner_rank(count, ways), sorted=False)
         places += count * torch.arange(episodes, device=rows.device)[:, None, None]
         factor = torch.embedding(rows.flatten(0, 1), places)  # [E, ways, rank, d]
         self.means = (held[:, :, None] @ factor)[:, :, 0] / self.masses
