@@ -19,7 +19,7 @@ ALL_ROWS, ALL_LABELS = ragged_classes(8, 9, least=50)
 ROWS, LABELS = ALL_ROWS[160:].astype(np.float32), ALL_LABELS[160:]
 POOL = ALL_ROWS[:160].astype(np.float32), ALL_LABELS[:160]
 GROUPS = np.arange(len(ROWS)) % 17
-SKEWED = np.where(LABELS < 4, 0, LABELS)  # one class with half of the rows
+SKEWED = np.where(np.arange(len(ROWS)) < 48, 1 + np.arange(len(ROWS)) % 6, 0)  # six classes of 8
 PROTOCOLS = {
     "ways": {"ways": range(2, 7), "queries": 3},
     "ways, min_shots, pool": {"ways": [2, 5], "min_shots": 1, "query_pool": POOL, "queries": 2},
@@ -127,7 +127,7 @@ def test_replay_and_a_longer_run_have_the_same_episodes(name, threads):
 def test_a_seed_keeps_these_episodes_too():
     arrays = [x for name in PROTOCOLS for x in run(name).indices.arrays]
     digest = hashlib.sha256(b"".join(x.astype("<i8").tobytes() for x in arrays))
-    assert digest.hexdigest()[:12] == "5008f3f0aff5"
+    assert digest.hexdigest()[:12] == "41cc9847f377"
 
 
 @pytest.mark.parametrize("name", ["ways", "meta-dataset, outliers", "skewed queries"])

@@ -220,4 +220,4 @@ class SampledEpisodes(EpisodeSource):
 
 
 def _is_skewed(sizes: np.ndarray) -> bool:
-    return bool(sizes.max() > 2 * sizes.mean())
+    return bool(sizes.max() > 4 * sizes.mean())  # below that, empty slots cost next to nothing

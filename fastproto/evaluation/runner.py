@@ -131,6 +131,7 @@ class Runner:
             is_padded=part.is_padded,
             outliers=part.outliers,
             is_packed=part.is_packed,
+            mean_queries=(part.total_queries or 0) / part.ways,
         )
         scorer = make_scorer(method, banks, work, protocol.seed or 0, names)
         if device == CPU:
