@@ -5,7 +5,7 @@ from collections.abc import Callable
 import typer
 
 from fastproto.cli.check import check
-from fastproto.cli.classifier import fit, predict
+from fastproto.cli.classifier import fit, predict, suggest
 from fastproto.cli.common import one_line_errors
 from fastproto.cli.demo import demo
 from fastproto.cli.embed import embed
@@ -29,6 +29,7 @@ COMMANDS: list[Callable[..., None]] = [
     embed,
     fit,
     predict,
+    suggest,
     train,
     extract,
     reproduce,
