@@ -74,9 +74,6 @@ MinRows = Annotated[
 ]
 Labels = Annotated[Path | None, option("The labels, if they are in a second file.", FILE)]
 BaseLabels = Annotated[Path | None, option("The labels of --base, if in a second file.", FILE)]
-LabelColumn = Annotated[str | None, option("The column or array of labels.", FILE)]
-FeatureColumns = Annotated[str | None, option("Names or patterns, such as emb_* or a,b,c.", FILE)]
-Decimal = Annotated[str | None, option("A CSV file's decimal mark: . or ,", FILE)]
 AsJson = Annotated[
     bool, Option("--json", help="Print JSON in place of the table.", rich_help_panel=OUTPUT)
 ]
@@ -89,7 +86,7 @@ _PROTOCOL = options_of(ProtocolOptions)
 _COUNTS = [
     name for name, (hint, *_) in _PROTOCOL.items() if int in get_args(hint) and hint != int | None
 ]
-_EXAMPLES = {"shots": "5, 1-10, 1,5,all or all", "ways": "5, 5-20 or all"}
+_EXAMPLES = {"shots": "5, 1-10, all or 1,5,all", "ways": "5, 5-20 or all"}
 _SHARED: dict[str, tuple[Any, Any]] = {
     "base": (Base, None),
     "query_pool": (QueryPool, None),
