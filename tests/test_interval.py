@@ -69,7 +69,7 @@ def test_rows_that_no_episode_uses_change_nothing():
 def test_a_long_run_measures_the_rows_on_its_first_episodes(monkeypatch):
     bank, options = fresh_bank(20, 0), {"shots": 1, "queries": 9, "interval": "fresh"}
     short = fp.evaluate(bank, episodes=500, **options)
-    monkeypatch.setattr("fastproto.results.interval._MOST_SLOTS", 500 * 50)
+    monkeypatch.setattr("fastproto.results.interval_tally._MOST_SLOTS", 500 * 50)
     long = fp.evaluate(bank, episodes=20_000, **options)
     by_rows = [x.fresh_ci95**2 - x.ci95**2 for x in (short, long)]
     assert_allclose(*by_rows, rtol=1e-3)

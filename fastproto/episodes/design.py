@@ -68,6 +68,11 @@ def choose_shots(shots: Any, min_shots: int | None = None) -> tuple[Shot, ...]:
     return _distinct("shots", chosen)
 
 
+def shot_counts(shots: Any) -> tuple[int, ...]:
+    """Return shots for training, where each must be a count from 1 up."""
+    return tuple(whole_number("shots", k) for k in choose_shots(shots))
+
+
 def most_shots(shots: tuple[Shot, ...]) -> int:
     """Return the largest count. A way has one support even at shot 0, as that tells its class."""
     return max([1, *(k for k in shots if k != "all")])

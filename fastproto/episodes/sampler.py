@@ -9,13 +9,13 @@ from torch import Tensor
 
 from fastproto.data.arrays import Labels
 from fastproto.data.labels import ClassIndex
-from fastproto.episodes.design import Design, choose_ways
+from fastproto.episodes.design import Design, choose_ways, shot_counts
 from fastproto.episodes.population import Population
 from fastproto.episodes.sampled import SampledEpisodes, random_key
 from fastproto.episodes.shapes import draw_ways
 from fastproto.episodes.sizes import check_room
 from fastproto.episodes.source import CPU
-from fastproto.utils.checks import shot_counts, whole_number
+from fastproto.utils.checks import whole_number
 from fastproto.utils.distributed import rank_and_world_size
 from fastproto.utils.memory import chunk_length
 

@@ -19,7 +19,7 @@ from fastproto.methods.method import Method
 from fastproto.methods.scorer import Scorer, make_scorer
 from fastproto.results.auroc import episode_aurocs
 from fastproto.results.confusion_tally import ConfusionTally
-from fastproto.results.interval import FreshInterval
+from fastproto.results.interval_tally import IntervalTally
 from fastproto.results.result import Counts, Result
 from fastproto.utils.checks import require_memory
 from fastproto.utils.distributed import rank_chunks, sum_over_ranks
@@ -46,11 +46,10 @@ class Runner:
     def __init__(self, protocol: Protocol, extras: Extras) -> None:
         self._protocol, self._extras, count = protocol, extras, protocol.source.count
         self._result_bytes = count * (20 * len(protocol.shots) + 16)
-        require_memory(
-            self._result_bytes, f"the results of {count:,} episodes", "ask for fewer episodes"
-        )
+        what = f"the results of {count:,} episodes"
+        require_memory(self._result_bytes, what, "ask for fewer episodes")
         self._parts: list[Part] = []
-        self._interval: FreshInterval | None = None
+        self._interval: IntervalTally | None = None
         # A plain call reads its episodes once, which is faster a chunk at a time.
         self._keeps = False
         self._kept: dict[tuple[int, torch.device], EpisodeBatch] = {}
@@ -113,7 +112,7 @@ class Runner:
         self._keeps = is_reread and size <= chunk_length(1, device)
         if is_first and self._extras.fresh_interval:
             on_host = functools.partial(self._fetch, device=CPU)
-            self._interval = FreshInterval(self._protocol, self._parts, on_host)
+            self._interval = IntervalTally(self._protocol, self._parts, on_host)
 
     def _scorer(
         self, banks: Banks, method: Method, part: Part, shots: tuple[int, ...], names: Tensor | None
@@ -182,14 +181,14 @@ class _Totals:
         if self._auroc is not None and scores.novelty is not None:
             self._auroc[:, at] = episode_aurocs(batch, scores.novelty)
         if isinstance(self._queries, np.ndarray):
-            self._queries[at] = (
-                part.total_queries or (batch.query != EMPTY).sum((1, 2)).cpu().numpy()
-            )
+            total = part.total_queries or (batch.query != EMPTY).sum((1, 2)).cpu().numpy()
+            self._queries[at] = total
 
     def finish(self) -> tuple[Counts, np.ndarray]:
         """Return the counts and the mean loss, with the shots in the order asked."""
         arrays = self._correct, self._loss, self._auroc, self._queries
         sum_over_ranks(*(torch.from_numpy(x) for x in arrays if isinstance(x, np.ndarray)))
-        order, self._loss = self._asked_order, np.divide(self._loss, self._queries, out=self._loss)
+        self._loss /= self._queries
+        order = self._asked_order
         auroc = None if self._auroc is None else self._auroc[order]
         return Counts(self._correct[order], self._queries, None, auroc), self._loss.mean(1)[order]

@@ -35,8 +35,10 @@ class Visits:
     def add(
         self, numbers: Tensor, classes: Tensor, support: Tensor, query: Tensor, truth: Tensor | None
     ) -> None:
-        arrays = map(address, (numbers, classes, support, query, truth))
-        self._visits.add((*support.shape, query.shape[2]), *arrays, torch.get_num_threads())
+        self._visits.add(
+            (*support.shape, query.shape[2]), address(numbers), address(classes), address(support),
+            address(query), address(truth), torch.get_num_threads(),
+        )  # fmt: skip
 
     def units(self, half: int) -> np.ndarray:
         """Return the unit of each cell that the even or the odd episodes visit."""
