@@ -186,6 +186,16 @@ def test_awkward_rows_are_answered_rightly_or_declined(method):
     assert np.mean(list(declined.values())) < 0.5, declined
 
 
+@pytest.mark.parametrize("scale", [1e4, 1e6])
+def test_logistic_converges_where_a_new_support_lies_deep_in_another_way(scale):
+    """Its probability has then all but vanished. The kernel takes outliers in float64 alone."""
+    rows, support, query = draw(make_bank(8, 12, 48, spread=0.3) * scale, 5, 6, 6, 300)
+    narrow = run("logistic", rows, support, query, (1, 3, 6))
+    wide = run("logistic", rows, support, query, (1, 3, 6), outliers=query[:, 0].contiguous())
+    assert_array_equal(narrow[2], wide[2])
+    assert_allclose(narrow[1], wide[1], rtol=1e-4, equal_nan=False)
+
+
 @pytest.mark.parametrize("method", ["knn", "episode-est"])
 def test_exact_ties_are_left_to_the_head(method, monkeypatch):
     bank = (make_bank(6, 12, 10) > 0).float()
@@ -230,6 +240,15 @@ def test_novelty_is_that_of_the_head(method, shots):
             head, state = fitted(method, rows, support[e, :, :k])
             expected = head.novelty(state, rows[asked[asked >= 0]].double()[None])[0]
             assert_allclose(novelty[e, asked >= 0, place], expected, rtol=1e-5, atol=1e-6)
+
+
+def test_packed_queries_are_judged_by_their_truth():
+    rows, support, query = draw(unit_bank(5, 9, 40), 5, 4, 5)
+    truth = (torch.arange(25, dtype=torch.int32) // 9).expand(2, -1).contiguous()
+    table, plan = Table(rows, 1.0), plan_for("ridge", 5, (4,), 5, 40)
+    correct, _ = plan.score(table, table, support, query, (4,), truth=truth)
+    predictions = run("ridge", rows, support, query, (4,))[2]
+    assert_array_equal(correct[0], (predictions.flatten(1) == truth).sum(1))
 
 
 def test_a_padded_episode_with_too_many_supports_is_declined_alone():

@@ -11,6 +11,7 @@
 #include "gather.h"
 #include "tally.h"
 #include "episode.h"
+#include "centring.h"
 #include "contrasts.h"
 #include "linear.h"
 #include "discriminant.h"

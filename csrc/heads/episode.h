@@ -26,7 +26,10 @@ class Episode {
         gathered_(most.supports, most.columns()),
         rewritten_(most.supports, most.columns()),
         mixes_(ways, table.dim),
-        vectors_(4, most.columns()) {}
+        vectors_(4, most.columns()) {
+    gathered_lengths_ = vectors_[0], lengths = vectors_[1], noise = vectors_[2],
+    errors = vectors_[3];
+  }
 
   // Multiplies the first `count` supports by each other and, unless deferred, by the queries.
   void gather(const Method& method, const Supports& given, int64_t count, const Queries& asked,
@@ -57,11 +60,11 @@ class Episode {
 
   int64_t columns() const { return offset + supports; }
   Matrix<R> gram() const { return products.from(0, offset); }
+  bool has_query_products() const { return !deferred_ || is_rewritten(); }
+
   // Until a step rewrites them, the products reach to the last shot, and shots can share work.
   bool is_rewritten() const { return products.data != gathered_.data; }
   int64_t valid_supports() const { return is_rewritten() ? supports : gathered_count_; }
-
-  bool has_query_products() const { return !deferred_ || is_rewritten(); }
   int64_t first_new_support() const { return is_rewritten() ? 0 : earlier_supports; }
 
   // Returns the products as they were. The caller writes new ones, and may do so in place.
@@ -102,29 +105,25 @@ class Episode {
   const int64_t* labels = nullptr;  // [supports]
   std::vector<R> counts;            // of each way's supports
   Matrix<R> products{};             // [supports, columns]
-  OwnedMatrix<R> logits;            // the head's [ways, queries]
+  R* lengths;                       // [columns], squared
+  R* noise;  // [columns]; two rows' product is off by less than the geometric mean of theirs
+  OwnedMatrix<R> logits;  // the head's [ways, queries]
+  R* errors;  // the head's [queries]: how far a margin may be off, or -1 if the logits are exact
 
  private:
   void restore_lengths(int64_t end) {
-    constexpr R kUnderflow = 128 * std::numeric_limits<R>::min();
     for (int64_t at = 0; at < end; at += kPack<R>) {
       pack_at(lengths + at) = pack_at(gathered_lengths_ + at);
-      pack_at(noise + at) = kRounding<R> * pack_at(lengths + at) + kUnderflow;
+      pack_at(noise + at) = kRounding<R> * pack_at(lengths + at) + kUnderflow<R>;
     }
   }
 
   const int64_t full_dim_;
   RowProducts<R> rows_;
   OwnedMatrix<R> gathered_, rewritten_, mixes_, vectors_;
-  R* const gathered_lengths_ = vectors_[0];
+  R* gathered_lengths_;
   const Row* deferred_ = nullptr;  // the queries, if they have not been multiplied
   int64_t gathered_count_ = 0;
-
- public:
-  R* const lengths = vectors_[1];  // squared [columns]
-  // [columns]; the product of two rows is off by less than the geometric mean of theirs.
-  R* const noise = vectors_[2];
-  R* const errors = vectors_[3];  // the head's [queries]: how far a margin may be off
 };
 
 // A transform rewrites an episode's products, lengths and noise. A head writes logits and errors.
@@ -141,22 +140,3 @@ struct Stage {
     return -best;
   }
 };
-
-// out [supports, columns] = `scale` times the products about the supports' mean, where the
-// supports start at column `offset`. `to_mean` receives each column's product with that mean, less
-// half of the mean's own.
-template <class R>
-FASTPROTO_OUTLINE void centre_products(Matrix<R> products, int64_t supports, int64_t offset,
-                                       R scale, R* to_mean, Matrix<R> out) {
-  const int64_t columns = offset + supports;
-  const R share = R{1} / supports;
-  multiply<R>({&share, 0, 0}, products, {to_mean, 0}, 1, supports, columns);
-  const R half = std::accumulate(to_mean + offset, to_mean + columns, R{}) * share / 2;
-  for (int64_t at = 0; at < columns; at += kPack<R>) pack_at(to_mean + at) -= half;
-  for (int64_t i = 0; i < supports; ++i) {
-    const R own = to_mean[offset + i];
-    for (int64_t at = 0; at < columns; at += kPack<R>) {
-      out.pack(i, at) = (products.pack(i, at) - pack_at(to_mean + at) - own) * scale;
-    }
-  }
-}

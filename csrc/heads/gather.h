@@ -30,7 +30,8 @@ struct Queries {
     clear();
     for (int64_t slot = begin, way = begin / job.queries; slot < end; ++slot) {
       way += slot == (way + 1) * job.queries;
-      if (indices[slot] >= 0) add(row_of(job.pool, indices[slot]), way, slot);
+      if (indices[slot] < 0) continue;
+      add(row_of(job.pool, indices[slot]), job.truth ? job.way_of(episode, slot) : way, slot);
     }
   }
 

@@ -19,8 +19,9 @@ class KernelRidge : public Stage<R> {
     if (!first) factorise(episode);
     copy_matrix<R>(forward_, weights_, supports, ways);
     solve_backward<R>(factor_, weights_, supports, ways);
-    for (int64_t at = 0; at < episode.offset; at += kPack<R>)
+    for (int64_t at = 0; at < episode.offset; at += kPack<R>) {
       peaks_.pack(0, at) = compare(episode, first, at);
+    }
     multiply<R>(weights_.transposed(), kernel_, episode.logits, ways, supports, episode.queries);
 
     const R size = longest_column<R>(weights_, supports, ways), noise = episode.support_noise();
@@ -28,6 +29,7 @@ class KernelRidge : public Stage<R> {
     for (int64_t at = 0; at < episode.offset; at += kPack<R>) {
       const Pack<R> peak = peaks_.pack(0, at);
       for (int64_t way = 0; way < ways; ++way) episode.logits.pack(way, at) *= peak;
+      // Noise reaches a logit through the query's own kernel values, and through the weights.
       const Pack<R> length = peak * square_root(column_squares<R>(kernel_, supports, at));
       const Pack<R> direct = gamma_ * (pack_at(episode.noise + at) + noise) + kRounding<R>;
       const Pack<R> through_fit = min(length * inverse, filled(std::sqrt(inverse) / 2));
@@ -70,8 +72,9 @@ class KernelRidge : public Stage<R> {
       top = max(top, kernel.pack(i, at) = gamma * (products.pack(i, at) - lengths[i] / 2));
     }
     const Pack<R> shrink = exp_nonpositive(earlier - top), least = filled(R(1e-26));
-    for (int64_t i = 0; i < first; ++i)
+    for (int64_t i = 0; i < first; ++i) {
       kernel.pack(i, at) = max(least, kernel.pack(i, at) * shrink);
+    }
     for (int64_t i = first; i < supports; ++i) {
       kernel.pack(i, at) = exp_nonpositive(kernel.pack(i, at) - top);
     }

@@ -72,7 +72,7 @@ class NearestNeighbours : public Stage<R> {
       left -= votes.pack(way, at) = sure, contenders += borderline[way] = unsure;
     }
     for (int64_t way = 0; way < ways; ++way) votes.pack(way, at) += left * borderline[way];
-    pack_at(episode.errors + at) = (contenders <= 1) & (error < far) ? zero : far;
+    pack_at(episode.errors + at) = (contenders <= 1) & (error < far) ? -one : far;
   }
 
   const int64_t k_;

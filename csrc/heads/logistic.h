@@ -1,5 +1,4 @@
-// `logistic`. Each shot starts from the one before, and its errors cover the way left to the
-// optimum.
+// `logistic`. Each shot starts from the one before. Its errors cover what is left to converge.
 
 template <class R>
 class Logistic : public Stage<R> {
@@ -28,7 +27,7 @@ class Logistic : public Stage<R> {
     }
     const R distance = solver_.minimise(kTolerance, noise);
 
-    R size = 0;
+    R size = kUnderflow<R>;
     for (int64_t way = 0; way < ways; ++way) {
       const R mean = std::accumulate(mixes[way], mixes[way] + supports, R{}) / supports;
       for (int64_t i = 0; i < supports; ++i) weights_[way][i] = mixes[way][i] - mean;

@@ -6,6 +6,10 @@ constexpr int kPack = sizeof(Floats) / sizeof(R);
 template <class R>
 using Pack = Vector<R, kPack<R>>;
 
+// Below this, digits are lost to underflow.
+template <class R>
+constexpr R kUnderflow = 128 * std::numeric_limits<R>::min();
+
 // The pack that starts at `values`, which is on a pack's boundary.
 template <class R>
 FASTPROTO_INLINE Pack<R>& pack_at(R* values) {
@@ -141,14 +145,14 @@ FASTPROTO_INLINE Pack<R> column_squares(Matrix<R> matrix, int64_t rows, int64_t 
   return even + odd;
 }
 
-// The length of the longest column.
+// The length of the longest column, or more if its square underflows.
 template <class R>
 inline R longest_column(Matrix<R> matrix, int64_t rows, int64_t columns) {
   Pack<R> longest = {};
   for (int64_t at = 0; at < columns; at += kPack<R>) {
     longest = max(longest, zero_from<R>(columns, at, column_squares(matrix, rows, at)));
   }
-  return std::sqrt(largest_lane(longest));
+  return std::sqrt(largest_lane(longest) + kUnderflow<R>);
 }
 
 template <class R>

@@ -31,7 +31,7 @@ class SoftmaxRegression {
   R mean_error() const { return -dot(gradients_, targets_, size_) / supports_; }
 
   // Improves `mixes()` until the weights are within `tolerance` of the optimum, as a share of their
-  // length, or until rounding stops it. Returns a bound on their distance from it.
+  // length, or until rounding stops it. Returns a bound on their distance from it, or infinity.
   R minimise(R tolerance, R noise) {
     constexpr int kMostSteps = 100;
     apply_gram(solution_);
@@ -47,9 +47,12 @@ class SoftmaxRegression {
       if (!(gradient > goal) || is_stalled) break;
       solve_for_step(std::max(kForcing * gradient, goal / 4));
       const R length = search_line();
+      if (!length) break;
       add_row(step_.mix, 2 * size_, length, solution_.mix);
     }
-    return std::sqrt(gradient) / penalty_;
+    // A bias has no penalty, so the bound holds only near the optimum.
+    const R distance = std::sqrt(gradient) / penalty_;
+    return distance <= R(1e-3) * std::sqrt(inner(solution_)) ? distance : kInfinity;
   }
 
  private:
@@ -148,8 +151,8 @@ class SoftmaxRegression {
     }
   }
 
-  // Returns a multiple of the step at which the objective is nearly level, and differentiates
-  // there. It is often over 1: on separable rows, Newton's own step adds only 1 to the margins.
+  // Returns a multiple of the step at which the objective is nearly level, or else 0, and
+  // differentiates there. On separable rows it is over 1, as Newton adds only 1 to their margins.
   R search_line() {
     constexpr int kMostTrials = 30;
     std::fill_n(scratch_, size_, R{});
@@ -157,14 +160,18 @@ class SoftmaxRegression {
     const R curvature = dot(scratch_, step_.logits, size_);
     const R penalty_slope = dot(scratch_, solution_.logits, size_);
     const R start = penalty_slope + dot(gradients_, step_.logits, size_);
-    R length = 1, low = 0, high = 0;
-    for (int trial = 1;; ++trial) {
+    // Where a way's probabilities have all but vanished, Newton's step is far too long.
+    const R size = std::sqrt(dot(step_.logits, step_.logits, size_) / size_);
+    R length = std::min<R>(1, 10 / size), low = 0, high = 0;
+    for (int trial = 0; trial < kMostTrials && start < 0; ++trial) {
       differentiate(length);
       const R slope = penalty_slope + length * curvature + dot(gradients_, step_.logits, size_);
-      if (!(std::abs(slope) > -start / 5) || !(start < 0) || trial == kMostTrials) return length;
+      if (std::abs(slope) <= -start / 5) return length;
       (slope < 0 ? low : high) = length;
       length = high ? (low + high) / 2 : 2 * length;
     }
+    differentiate(0);
+    return 0;
   }
 
   const int64_t ways_;

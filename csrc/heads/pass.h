@@ -50,6 +50,9 @@ struct Pass {
       episode.supports = 0;  // so that the next shot builds on nothing of this one
       return false;
     }
+    for (int64_t at = 0; at < episode.queries; at += kPack<R>) {
+      pack_at(episode.errors + at) += kUnderflow<R>;
+    }
     return true;
   }
 

@@ -30,8 +30,9 @@ class RowProducts {
     std::fill_n(&centre_[0], dim_, 0.0);
     with_element_type(dtype_, [&](auto element) {
       using T = decltype(element);
-      for (int64_t i = 0; i < count; ++i)
+      for (int64_t i = 0; i < count; ++i) {
         add_exactly(static_cast<const T*>(rows[i]), dim_, centre_);
+      }
     });
     const double weight = 1.0 / std::max<int64_t>(count, 1);
     for (int64_t at = 0; at < dim_; ++at) narrow_centre_[at] = centre_[at] *= weight;
@@ -45,8 +46,7 @@ class RowProducts {
     with_element_type(dtype_, [&](auto element) {
       using T = decltype(element);
       for (int64_t i = 0; i < count; ++i) read_centred(static_cast<const T*>(rows[i]), held_[i]);
-      // In float32 a short strip costs as much as a whole one, so it comes first, with fewest
-      // terms.
+      // In float32 a short strip costs as much as a whole one, so it takes the fewest terms.
       const int64_t shortfall = kIsNarrow ? round_up(count, kStrip) - count : 0;
       for (int64_t first = 0, end = kStrip - shortfall; first < count; first = end, end += kStrip) {
         const int64_t last = std::min(end, count);

@@ -33,7 +33,8 @@ class Whiten : public Stage<R> {
     for (int64_t at = 0; at < columns; at += kPack<R>) {
       const Pack<R> lost = column_squares<R>(explained_, count, at);
       pack_at(episode.lengths + at) -= lost;
-      pack_at(episode.noise + at) += (lost * contrasts_.gain + R{1} / supports) * support_noise;
+      pack_at(episode.noise + at) +=
+          (lost * contrasts_.gain + R{1} / supports) * support_noise + kUnderflow<R>;
     }
     return true;
   }
