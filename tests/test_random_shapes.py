@@ -120,6 +120,16 @@ def test_softmax_regression(draw):
         assert_allclose(log_softmax(own @ found[:, :-1].T + found[:, -1], 1), expected, atol=2e-3)
 
 
+def test_centred_sums(draw, monkeypatch):
+    monkeypatch.setattr("fastproto.kernels.cpp._LARGE_SCATTER", 0)
+    ways = draw.size(2, 9)
+    rows, labels = draw.rows(ways, 2, draw.size(2, 400), draw.size(1, 150))
+    found = backend_for(rows.device).centred_sums(rows[None], torch.tensor(labels)[None], ways)
+    centred = rows.double().numpy() - rows.double().numpy().mean(0)
+    assert_allclose(found.by_class[0], np.eye(ways)[labels].T @ centred, atol=1e-10)
+    assert_allclose(found.scatter[0].tril(), np.tril(centred.T @ centred), atol=1e-10)
+
+
 def test_class_statistics(draw):
     rows, labels = draw.rows(draw.size(2, 9), 2, draw.size(2, 900), draw.size(1, 200))
     stats, tolerance = fp.class_stats(rows, labels), 1e-12 if draw.dtype == torch.double else 2e-6

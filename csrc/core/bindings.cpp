@@ -84,10 +84,10 @@ void add_class_sums(const Kernels& kernels, const Table& table, Address classes,
 }
 
 void add_scatter(const Kernels& kernels, const Table& table, Address classes, Address centres,
-                 Address scales, Address total, int threads) {
-  kernels.add_scatter(
-      {table, at<int64_t>(classes), at<void>(centres), at<void>(scales), at<double>(total)},
-      threads);
+                 Address scales, Address total, bool is_wide, int threads) {
+  kernels.add_scatter({table, at<int64_t>(classes), at<void>(centres), at<void>(scales),
+                       at<double>(total), is_wide},
+                      threads);
 }
 
 void hash_rows(const Kernels& kernels, const Table& table, Address multipliers, Address hashes,

@@ -14,13 +14,13 @@ struct TableJob {
   void (*poll)();                 // called now and then on the calling thread; it may throw
 };
 
-// `centres` and `scales` are float64 for rows of float64, and otherwise float32.
 struct ScatterJob {
   Table table;
-  const int64_t* classes;  // [rows]
+  const int64_t* classes;  // [rows], or null for one class
   const void* centres;     // [classes, dim]
   const void* scales;      // [classes], which multiply the residuals, or null
   double* total;           // added to, [dim, dim]; only its lower triangle is whole
+  bool is_wide;  // whether `centres` and `scales` are float64, as for such rows they must be
 };
 
 // Each episode's linear heads, for which ScoreJob's supports and shots' sizes do not matter.

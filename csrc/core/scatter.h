@@ -1,12 +1,11 @@
 // The scatter of rows about their classes' centres: the work of a covariance.
 //
 // A block of residuals is laid out in panels of channels. Each pair of panels makes one tile of the
-// lower triangle, summed over the block in the rows' own type and then added in float64. Threads
+// lower triangle, summed over the block in the centres' type and then added in float64. Threads
 // take tiles, so they do not change the order of any sum.
 
-template <class T>
+template <class T, class R>
 class Scatterer {
-  using R = Real<T>;
   // The odd stride keeps a panel's rows off each other's cache sets.
   static constexpr int64_t kWidth = 256 / sizeof(R), kStride = kWidth + 64 / sizeof(R);
   static constexpr int64_t kPass = 96, kBlock = 8 * kPass;  // rows; a pass stays in the first cache
@@ -42,13 +41,14 @@ class Scatterer {
   int64_t channels_in(int64_t panel) const { return std::min(kWidth, dim_ - panel * kWidth); }
 
   void write_residual(int64_t number, R* to) const {
-    const int64_t label = job_.classes[number];
+    const int64_t label = job_.classes ? job_.classes[number] : 0;
     const R* centre = static_cast<const R*>(job_.centres) + label * dim_;
     const R scale = job_.scales ? static_cast<const R*>(job_.scales)[label] : 1;
     const T* row = job_.table.row<T>(number);
     for (int64_t panel = 0; panel < panels_; ++panel) {
       const int64_t count = channels_in(panel);
-      const R* values = read_row(row, count, to);
+      Real<T> scratch[kWidth];
+      const Real<T>* values = read_row(row, count, scratch);
 #pragma omp simd
       for (int64_t c = 0; c < count; ++c) to[c] = (values[c] - centre[c]) * scale;
       std::fill(to + count, to + kWidth, R{0});
@@ -76,6 +76,8 @@ class Scatterer {
 };
 
 inline void add_scatter(const ScatterJob& job, int threads) {
-  with_element_type(job.table.dtype,
-                    [&](auto element) { Scatterer<decltype(element)>(job).add(threads); });
+  with_element_type(job.table.dtype, [&](auto element) {
+    using T = decltype(element);
+    job.is_wide ? Scatterer<T, double>(job).add(threads) : Scatterer<T, Real<T>>(job).add(threads);
+  });
 }

@@ -47,7 +47,12 @@ class LinearHead(Head):
     """A head whose state is `weight` [E, ways, d], and `bias` [E, 1, ways] at `centre` [E, 1, d].
 
     One fused kernel scores all of these, at every shot.
+
+    Attributes:
+        widens_supports: whether `fit` takes float32 supports to float64 itself, sparing a copy.
     """
+
+    widens_supports: bool = False
 
     def logits(self, state: State, query: Tensor) -> Tensor:
         return (query - state["centre"]) @ state["weight"].mT + state["bias"]

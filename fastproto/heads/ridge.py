@@ -5,6 +5,7 @@ from torch import Tensor
 
 from fastproto.episodes.rows import State, Support
 from fastproto.heads.base import LinearHead
+from fastproto.kernels import backend_for
 from fastproto.utils.checks import real_number
 
 _BLOCK = 96  # columns; narrower blocks would run below the multiply-add peak
@@ -14,32 +15,34 @@ class Ridge(LinearHead):
     """scikit-learn's RidgeClassifier(alpha). Its loss treats the decision values as logits."""
 
     kind, rotation_invariant, shift_invariant = "ridge", True, True
+    widens_supports = True
 
     def __init__(self, alpha: float = 1.0) -> None:
         self.alpha = real_number("alpha", alpha)
 
     def fit(self, support: Support) -> State:
-        weight = 2 * least_squares(support, support.features - support.centre, self.alpha)
+        rows, labels, ways = support.features, support.labels, support.ways
+        if rows.shape[1] >= rows.shape[2]:
+            centre, sums, scatter = backend_for(rows.device).centred_sums(rows, labels, ways)
+            weight = solve_penalised(scatter, sums.mT, self.alpha).mT
+        else:  # the dual form: the weights are mixes of the supports
+            centre = rows.mean(1, keepdim=True, dtype=torch.float64)
+            rows, targets = rows - centre, support.one_hot.double()
+            targets = targets - targets.mean(1, keepdim=True)
+            weight = solve_penalised(lower_products(rows.mT), targets, self.alpha).mT @ rows
         # A shift that all classes share decides nothing, and would swamp tiny products.
-        counts = support.counts[:, None]
-        bias = 2 * (counts - counts.amax(2, keepdim=True)) / support.labels.shape[1]
-        return {"centre": support.centre, "weight": weight, "bias": bias}
-
-
-def least_squares(support: Support, rows: Tensor, penalty: float) -> Tensor:
-    """Return the weights [E, ways, d] that map the centred `rows` to their one-hot labels."""
-    if rows.shape[1] >= rows.shape[2]:
-        return solve_penalised(lower_products(rows), support.sum_by_class(rows).mT, penalty).mT
-    # The dual form: the weights are mixes of the supports.
-    targets = support.one_hot - support.one_hot.mean(1, keepdim=True)
-    return solve_penalised(lower_products(rows.mT), targets, penalty).mT @ rows
+        counts = support.counts[:, None].double()
+        bias = 2 * (counts - counts.amax(2, keepdim=True)) / labels.shape[1]
+        return {"centre": centre, "weight": 2 * weight, "bias": bias}
 
 
 def solve_penalised(matrix: Tensor, right: Tensor, penalty: float) -> Tensor:
     """Return (matrix + penalty I)^-1 right. Only the lower triangle is read; it is overwritten."""
     diagonal = matrix.diagonal(dim1=1, dim2=2)
     diagonal += (1e-14 * diagonal.sum(1, keepdim=True)).clamp(min=penalty)  # or rounding swamps it
-    return torch.cholesky_solve(right, torch.linalg.cholesky_ex(matrix).L)
+    factor = torch.linalg.cholesky_ex(matrix).L
+    half = torch.linalg.solve_triangular(factor, right, upper=False)
+    return torch.linalg.solve_triangular(factor.mT, half, upper=True)
 
 
 def lower_products(rows: Tensor) -> Tensor:

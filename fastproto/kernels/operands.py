@@ -30,6 +30,14 @@ class Centres(NamedTuple):
     scales: Tensor | None  # None for ones
 
 
+class CentredSums(NamedTuple):
+    """Of each episode's rows less their mean, in float64."""
+
+    centre: Tensor  # that mean, [E, 1, D]
+    by_class: Tensor  # [E, ways, D]
+    scatter: Tensor  # [E, D, D], of which only the lower triangle need be whole
+
+
 class Workload(NamedTuple):
     """A whole call's episodes. Each way takes its rows from one class of each set."""
 

@@ -10,6 +10,7 @@ from fastproto.kernels import reference_descent, reference_loss, reference_regre
 from fastproto.kernels.batch import Batch
 from fastproto.kernels.linalg import Algebra
 from fastproto.kernels.operands import (
+    CentredSums,
     Centres,
     ClassTensors,
     Gradients,
@@ -94,6 +95,14 @@ class Backend:
             if about.scales is not None:
                 residuals *= algebra.array(about.scales)[places][:, None]
             sums += residuals.T @ residuals
+
+    def centred_sums(self, rows: Tensor, labels: Tensor, ways: int) -> CentredSums:
+        """`rows` [E, S, D] may be of any floating type, and `labels` is [E, S]."""
+        centre = rows.mean(1, keepdim=True, dtype=torch.float64)
+        centred = rows - centre
+        sums = centred.new_zeros(len(rows), ways, rows.shape[2])
+        sums.scatter_add_(1, labels[..., None].expand_as(rows), centred)
+        return CentredSums(centre, sums, centred.mT @ centred)
 
     def hash_rows(self, rows: Tensor) -> Tensor:
         """Return an int64 hash of each row's values as float32. Saved transforms hold these."""

@@ -103,7 +103,9 @@ class Sweep:
         if is_reduced and query is not None and self._names is None and not self._head.transductive:
             indices = support.indices, query.indices
             return in_support_span(self._table, self._pool, *indices, self._head.shift_invariant)
-        supported, names = gather(self._table, support.indices, self._dtype), None
+        is_narrow = query is None and getattr(self._head, "widens_supports", False)
+        dtype = torch.promote_types(self._table.dtype, torch.float32) if is_narrow else self._dtype
+        supported, names = gather(self._table, support.indices, dtype), None
         if self._names is not None:
             classes = self._names.class_of_rows[batch.support[..., 0]]
             names = gather(self._names.embeddings, classes, self._dtype)
@@ -168,8 +170,9 @@ class Sweep:
     def _score_linear(self, batch: EpisodeBatch, support: Packed) -> Scores:
         """Fit every shot, and then score them all in one pass over the queries."""
         rows, (ways, shots) = self._gather(batch, support, None), self._work[1:3]
-        weight = rows.support.new_empty(len(batch.query), len(shots), ways, self._table.shape[1])
-        centre, bias = rows.support[:, 0], weight.new_empty(weight.shape[:3])
+        centre = rows.support[:, 0].double()
+        weight = centre.new_empty(len(batch.query), len(shots), ways, self._table.shape[1])
+        bias = weight.new_empty(weight.shape[:3])
         for shot, some, state in self._fit(batch, support, rows, None):
             weight[some, shot] = state["weight"]
             bias[some, shot] = self._head.logits(state, centre[some, None])[:, 0]

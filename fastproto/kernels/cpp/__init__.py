@@ -11,6 +11,7 @@ from fastproto.kernels.cpp.memory import DTYPE_CODES, address, classes_of, score
 from fastproto.kernels.cpp.tabulating import tabulating_step
 from fastproto.kernels.linalg import Algebra
 from fastproto.kernels.operands import (
+    CentredSums,
     Centres,
     ClassTensors,
     Gradients,
@@ -23,6 +24,7 @@ from fastproto.kernels.reference import LossKernels
 from fastproto.kernels.reference_descent import Descent
 
 INSTRUCTION_SETS = {kernels.name: kernels for kernels in _core.instruction_sets()}
+_LARGE_SCATTER = 2**22  # multiply-adds, from which a call for each episode beats batched BLAS
 _PART_SLOTS = 1024  # of an episode's queries for one thread; fixed, so that sums are too
 
 
@@ -128,12 +130,25 @@ class CppBackend(LossKernels):
     def add_scatter(
         self, algebra: Algebra, rows: Tensor, classes: Tensor, about: Centres, total: Tensor
     ) -> None:
-        is_extreme = about.rows.dtype != torch.promote_types(rows.dtype, torch.float32)
-        if is_extreme or algebra.name == "torch":
+        if algebra.name == "torch":
             return super().add_scatter(algebra, rows, classes, about, total)
         places, centres, scales, sums = map(address, (classes, *about, total))
-        threads = torch.get_num_threads()
-        return self._kernels.add_scatter(table_of(rows), places, centres, scales, sums, threads)
+        is_wide, threads = about.rows.dtype == torch.float64, torch.get_num_threads()
+        return self._kernels.add_scatter(table_of(rows), places, centres, scales, sums, is_wide, threads)
+
+    def centred_sums(self, rows: Tensor, labels: Tensor, ways: int) -> CentredSums:
+        episodes, count, dim = rows.shape
+        if count * dim * dim < _LARGE_SCATTER:
+            return super().centred_sums(rows, labels, ways)
+        rows, labels, threads = rows.contiguous(), labels.contiguous(), torch.get_num_threads()
+        sums, scatter = (rows.new_zeros(episodes, n, dim, dtype=torch.float64) for n in (ways, dim))
+        for operands in zip(rows, labels, sums, strict=True):
+            self.add_class_sums(*operands)
+        centres = sums.sum(1, keepdim=True) / count
+        for own, centre, total in zip(rows, centres, scatter, strict=True):
+            self._kernels.add_scatter(table_of(own), 0, address(centre), 0, address(total), True, threads)
+        counts = sums.new_zeros(episodes, ways).scatter_add_(1, labels, sums.new_ones(labels.shape))
+        return CentredSums(centres, sums - counts[..., None] * centres, scatter)
 
     def _weigh_bits(self, rows: Tensor, multipliers: Tensor) -> Tensor:
         narrow, sums = multipliers.int(), multipliers.new_empty(len(rows))
