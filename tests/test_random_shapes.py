@@ -30,7 +30,9 @@ class Draw:
     def rows(self, classes, least, most, dim):
         """Return shuffled rows of ragged classes, and their labels."""
         sizes = np.array([self.size(least, most) for _ in range(classes)])
-        bank = make_bank(classes, most, dim, self.seed)[np.arange(most) < sizes[:, None]]
+        bank = make_bank(classes, most, dim, self.rng.integers(2**30))[
+            np.arange(most) < sizes[:, None]
+        ]
         order = self.rng.permutation(len(bank))
         return bank[order].to(self.dtype), np.arange(classes).repeat(sizes)[order]
 

@@ -172,10 +172,11 @@ class GroupProduct {
     return (columns * dim * int64_t{sizeof(float)} > kCachedBytes ? kMaxPanels : 1) * kLanes;
   }
 
-  // `rows` holds whole panels, and prototypes are `stride` vectors apart. The `ahead` rows at
-  // `upcoming` are prefetched meanwhile.
-  void multiply(const T* const* rows, int64_t panels, const Real<T>* centre,
+  // `rows` holds `count` and then more, to whole panels, and prototypes are `stride` vectors apart.
+  // The `ahead` rows at `upcoming` are prefetched meanwhile.
+  void multiply(const T* const* rows, int64_t count, const Real<T>* centre,
                 const Floats* prototypes, int64_t stride, const T* const* upcoming, int64_t ahead) {
+    const int64_t panels = ceil_div(count, kLanes);
     const int64_t run =
         group_ == 1 ? columns_ : round_up(kRunBytes / (depth_ * sizeof(Floats)), kTileWidth);
     const int64_t share = ceil_div(ahead, panels * ceil_div(columns_, kTileWidth));

@@ -5,6 +5,7 @@
 #include "../common/rows.h"
 #include "../common/product.h"
 #include "../common/combine.h"
+#include "row_product.h"
 #include "scans.h"
 #include "scatter.h"
 #include "episode_rows.h"

@@ -131,11 +131,13 @@ class Judge {
     const bool predict = predictions_;
     Ints any_doubt = {};
     for (int64_t shot = 0, shots = shots_, ways = job_.ways; shot < shots; ++shot) {
-      const auto [own, rival, second, mass, _] = margins_[shot];
+      Margin& margin = margins_[shot];  // a copy would go in halves, and stall the loads after it
+      const Floats own = margin.own, rival = margin.rival, second = margin.second,
+                   mass = margin.mass;
       const Floats size = lengths + lengths_[shot * ways], best = min(own, rival);
       Ints doubtful = in_doubt(own, rival, size, distance) | ~(own - best + mass < 1e36f);
       if (predict) doubtful |= ~(second - best > rounding_error(second, size));
-      any_doubt |= margins_[shot].doubtful = doubtful & present;
+      any_doubt |= margin.doubtful = doubtful & present;
       const Ints trusted = present & ~doubtful;
       Tally& totals = tallies_[shot];
       totals.correct += (trusted & (own < rival)) ? splat(1) : Floats{};

@@ -55,7 +55,7 @@ class LinearScorer {
     judge_.start(episode, offsets_, largest_offset_, part);
     for (int64_t first = 0; first < count;) {
       const int64_t panels = ceil_div(std::min(group_, count - first), kLanes);
-      product_.multiply(rows_ + first, panels, centre_, differences_, vectors_,
+      product_.multiply(rows_ + first, panels * kLanes, centre_, differences_, vectors_,
                         rows_ + first + group_, group_);
       for (int64_t panel = 0; panel < panels; ++panel, first += kLanes) {
         Floats sizes = product_.lengths(panel);

@@ -21,7 +21,7 @@ class RowProjector {
       for (int64_t i = 0; i < 2 * group_; ++i) {
         rows_[i] = table_.row<T>(numbers[std::min(first + i, end - 1)]);
       }
-      product_.multiply(rows_, ceil_div(count, kLanes), centre_, directions, stride, rows_ + count,
+      product_.multiply(rows_, count, centre_, directions, stride, rows_ + count,
                         group_);
       for (int64_t i = 0; i < count; ++i) {
         const Floats* products = product_.products(i / kLanes);

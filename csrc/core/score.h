@@ -12,7 +12,8 @@ class EpisodeScorer {
         vectors_(ceil_div(job.table.dim, kLanes)),
         group_(GroupProduct<T>::rows_in_group(job.table.dim, columns_)),
         rows_(job, group_),
-        product_(job.table.dim, columns_),
+        packed_(job.table.dim, columns_),
+        unpacked_(job.table.dim, columns_),
         differences_(columns_ * vectors_),
         sums_((job.ways + 1) * vectors_),
         counts_(job.ways),
@@ -26,7 +27,11 @@ class EpisodeScorer {
     find_centre();
     average_supports();
     judge_.start(episode, lengths_, 0);
-    for (int64_t first = 0; first < rows_.count; first += group_) score_group(first);
+    for (int64_t first = 0; first < rows_.count; first += group_) {
+      const int64_t count = std::min(group_, rows_.count - first);
+      unpacked_.pays(count) ? score_group(unpacked_, first, count)
+                            : score_group(packed_, first, count);
+    }
     judge_.finish();
   }
 
@@ -87,17 +92,17 @@ class EpisodeScorer {
     }
   }
 
-  void score_group(int64_t first) {
-    const int64_t count = std::min(group_, rows_.count - first);
+  template <class Product>
+  void score_group(Product& product, int64_t first, int64_t count) {
     const int64_t panels = ceil_div(count, kLanes);
     // This group's part of the upcoming rows.
     const int64_t ahead_begin = first * rows_.ahead / rows_.count;
     const int64_t ahead_end = (first + count) * rows_.ahead / rows_.count;
-    product_.multiply(rows_.queries + first, panels, centre_, differences_, vectors_,
-                      rows_.upcoming + ahead_begin, ahead_end - ahead_begin);
+    product.multiply(rows_.queries + first, count, centre_, differences_, vectors_,
+                     rows_.upcoming + ahead_begin, ahead_end - ahead_begin);
     for (int64_t panel = 0; panel < panels; ++panel, first += kLanes) {
-      const Floats lengths = product_.lengths(panel);
-      judge_.add({product_.products(panel), lengths, lengths, load<Ints>(rows_.labels + first),
+      const Floats lengths = product.lengths(panel);
+      judge_.add({product.products(panel), lengths, lengths, load<Ints>(rows_.labels + first),
                   rows_.slots + first, std::min<int64_t>(kLanes, rows_.count - first)});
     }
   }
@@ -107,7 +112,8 @@ class EpisodeScorer {
   const int64_t vectors_;          // in a row
   const int64_t group_;            // queries scored together
   EpisodeRows<T> rows_;
-  GroupProduct<T> product_;
+  GroupProduct<T> packed_;
+  RowProduct<T> unpacked_;
   Buffer<Floats> differences_;  // p_j - p_0 [shots, ways - 1, vectors]
   Buffer<Floats> sums_;         // of the supports so far [ways, vectors], and then p_0
   Buffer<float> counts_;        // of the supports so far [ways]

@@ -17,15 +17,17 @@ class TableScorer {
         supports_(tables.classes, job.table.rows),
         queries_(tables.pool_classes, job.pool.rows),
         visits_(tables.classes.count),
+        classes_(job.episodes * job.ways),
         lengths_(job.episodes * shots_ * job.ways),
         sizes_(job.episodes),
         block_(kColumns * vectors_),
         block_lengths_(kColumns + kLanes),
-        products_(job.table.rows * kColumns + kStrip) {}
+        products_(job.table.rows * kPitch) {}
 
   void score() {
     for (int64_t visit = 0; visit < job_.episodes * job_.ways; ++visit) {
-      visits_[supports_.class_of(job_.support[visit * slots_])].push_back(visit);
+      classes_[visit] = supports_.class_of(job_.support[visit * slots_]);
+      visits_[classes_[visit]].push_back(visit);
     }
     measure_prototypes();
     for (int64_t first = 0, last; first < queries_.starts.back(); first = last) {
@@ -38,8 +40,11 @@ class TableScorer {
   }
 
  private:
-  static constexpr int64_t kColumns = 128,
-                           kStrip = 32;  // of the table, and summed in registers
+  // The table's rows are an odd number of cache lines apart, so that they spread over a cache's
+  // sets.
+  static constexpr int64_t kColumns = 128, kPitch = kColumns + 16;
+  static constexpr int64_t kRoundBytes = 1 << 20;  // of a round's means
+  static constexpr size_t kAhead = 8;              // pairs, by which their slots are prefetched
 
   // A bank's rows in a line, class after class.
   struct Line {
@@ -88,7 +93,7 @@ class TableScorer {
       for (int64_t from, to; queue.take(from, to);) {
         projector.project(rows, begin + from * group, std::min(begin + to * group, end), end,
                           block_, vectors_,
-                          [&](int64_t i) { return products_ + rows[i] * kColumns; });
+                          [&](int64_t i) { return products_ + rows[i] * kPitch; });
       }
     });
   }
@@ -131,8 +136,8 @@ class TableScorer {
         if (place < first || place >= last) continue;
         const float* column = products_ + (place - first);
         double others = 0;
-        for (int64_t i = 0; i < slot; ++i) others += rows[i] < 0 ? 0 : column[rows[i] * kColumns];
-        const float own = column[rows[slot] * kColumns];
+        for (int64_t i = 0; i < slot; ++i) others += rows[i] < 0 ? 0 : column[rows[i] * kPitch];
+        const float own = column[rows[slot] * kPitch];
         sum += own + 2 * others;
         sizes_[episode] = std::max(sizes_[episode], own);
       }
@@ -147,79 +152,146 @@ class TableScorer {
     return {begin - truth, end - truth};
   }
 
+  // The queries of one visit that are in the block in hand.
+  struct Visit {
+    int64_t episode, way, count;
+    int64_t first;  // of its slots and columns in the round's lists: a whole number of panels
+  };
+
+  // Some visits to one class, whose prototypes are averaged a class of supports at a time. That
+  // class's rows of the table then serve many of them from the first-level cache.
+  struct Round {
+    std::vector<Visit> visits;
+    std::vector<int64_t> slots;
+    std::vector<int32_t> columns;
+    std::vector<int32_t> order, ends;  // of the pairs visit * ways + way, by class
+  };
+
   // Scores the queries of one class that are in the block first..last.
   void judge(int64_t number, int64_t first, int64_t last) {
-    // The class's columns, from a vector's boundary.
-    const int64_t begin = std::max(queries_.starts[number] - first, int64_t{0}) / kLanes * kLanes;
-    const int64_t width =
-        round_up(std::min(queries_.starts[number + 1], last) - first - begin, kStrip);
+    const int64_t begin = std::max(queries_.starts[number], first) - first;
+    const int64_t vectors =
+        ceil_div(std::min(queries_.starts[number + 1], last) - first - begin, kLanes);
+    const int64_t ways = job_.ways, cells = shots_ * ways;
+    const int64_t most_panels = ceil_div(job_.truth ? ways * job_.queries : job_.queries, kLanes);
+    const int64_t full = std::max<int64_t>(1, kRoundBytes / (cells * sizeof(Floats)));
     for_each_visit(number, [&](auto each) {
-      const int64_t ways = job_.ways, queries = job_.queries, cells = shots_ * (ways - 1);
       Judge<Rescorer<T>> judge(job_);
-      Buffer<float> means((shots_ + cells) * width + kLanes);
-      Buffer<Floats> products(cells);
-      Buffer<int64_t> slots(job_.truth ? ways * queries : queries);
-      Buffer<int32_t> columns((job_.truth ? ways * queries : queries) + kLanes);
+      Buffer<Floats> means((full + most_panels) * cells);  // q.p [panels, ways, shots]
+      Buffer<Floats> sums(shots_ * vectors + 1), differences(cells);
+      Round round;
+      auto finish_round = [&] {
+        sort_by_class(round);
+        for (size_t i = 0; i < round.order.size(); ++i) {
+          const Visit& visit = round.visits[round.order[i] / ways];
+          if (i + kAhead < round.order.size()) prefetch_slots(round, round.order[i + kAhead]);
+          const int64_t way = round.order[i] % ways;
+          average_products(job_.support + (visit.episode * ways + way) * slots_, products_ + begin,
+                           vectors, sums);
+          for (int64_t at = visit.first; at < visit.first + visit.count; at += kLanes) {
+            pick(reinterpret_cast<const float*>(&sums[0]), vectors * kLanes, shots_,
+                 &round.columns[at], visit.first + visit.count - at,
+                 means + at / kLanes * cells + way * shots_);
+          }
+        }
+        for (const Visit& visit : round.visits)
+          judge_visit(judge, round, visit, begin, means, differences);
+        round.visits.clear(), round.slots.clear(), round.columns.clear();
+      };
       each([&](int64_t episode, int64_t way) {
-        const int64_t* query = job_.query + episode * ways * queries;
-        int64_t count = 0;
-        for (auto [slot, end] = slots_of(episode, way); slot < end; ++slot) {
-          const int64_t place = query[slot] < 0 ? -1 : queries_.places[query[slot]];
-          slots[count] = slot, columns[count] = place - first - begin;
-          count += (place >= first) & (place < last);
-        }
-        if (!count) return;
-        std::fill_n(columns + count, kLanes, columns[0]);
-        average_products(episode, begin, width, means);
-        const float* lengths = &lengths_[episode * shots_ * ways];
-        judge.start(episode, lengths, sizes_[episode]);
-        for (int64_t i = 0; i < count; i += kLanes) {
-          const int64_t held = std::min<int64_t>(kLanes, count - i);
-          Floats own, with_first;
-          pick(block_lengths_ + begin, 0, 1, columns + i, held, &own);
-          pick(means, 0, 1, columns + i, held, &with_first);
-          pick(means + shots_ * width, width, cells, columns + i, held, products);
-          judge.add({products, own, own + lengths[0] - 2 * with_first, Ints{} + int32_t(way),
-                     slots + i, held});
-        }
-        judge.finish();
+        add_visit(round, episode, way, first + begin, last);
+        if (int64_t(round.slots.size()) >= full * kLanes) finish_round();
       });
+      finish_round();
     });
   }
 
-  // Fills rows of `width` columns with q.p_0 [shots], and then q.(p_j - p_0) [shots, ways - 1].
-  FASTPROTO_OUTLINE void average_products(int64_t episode, int64_t begin, int64_t width,
-                                          float* means) const {
-    constexpr int kVectors = kStrip / kLanes;
-    const int64_t ways = job_.ways, shots = shots_, slots = slots_, *ends = job_.shots.data();
-    const int64_t* rows = job_.support + episode * ways * slots;
-    const float* table = products_ + begin;
-    for (int64_t way = 0; way < ways; ++way, rows += slots) {
-      const int64_t step = (way ? ways - 1 : 1) * width;
-      for (int64_t column = 0; column < width; column += kStrip) {
-        Floats sums[kVectors] = {};
-        int32_t count = 0;
-        float *first = means + column, *to = first + (way ? shots + way - 1 : 0) * width;
-        for (int64_t shot = 0, slot = 0; shot < shots; ++shot, first += width, to += step) {
-          for (const int64_t end = ends[shot]; slot < end; ++slot) {
-            if (rows[slot] < 0) continue;
-            const float* from = table + rows[slot] * kColumns + column;
-            FASTPROTO_UNROLL
-            for (int i = 0; i < kVectors; ++i) sums[i] += load<Floats>(from + i * kLanes);
-            ++count;
-          }
-          const float weight = 1.0f / count;
-          FASTPROTO_UNROLL
-          for (int i = 0; i < kVectors; ++i) {
-            store(to + i * kLanes,
-                  sums[i] * weight - (way ? load<Floats>(first + i * kLanes) : Floats{}));
-          }
-        }
+  void add_visit(Round& round, int64_t episode, int64_t way, int64_t first, int64_t last) const {
+    const int64_t *query = job_.query + episode * job_.ways * job_.queries,
+                  start = round.slots.size();
+    for (auto [slot, end] = slots_of(episode, way); slot < end; ++slot) {
+      const int64_t place = query[slot] < 0 ? -1 : queries_.places[query[slot]];
+      if (place < first || place >= last) continue;
+      round.slots.push_back(slot), round.columns.push_back(place - first);
+    }
+    const int64_t count = round.slots.size() - start;
+    if (count) round.visits.push_back({episode, way, count, start});
+    round.slots.resize(start + round_up(count, kLanes)), round.columns.resize(round.slots.size());
+  }
+
+  void sort_by_class(Round& round) const {
+    const int64_t ways = job_.ways;
+    round.order.resize(round.visits.size() * ways);
+    // With more classes than pairs, few pairs would share one.
+    if (tables_.classes.count > int64_t(round.order.size())) {
+      return std::iota(round.order.begin(), round.order.end(), 0);
+    }
+    auto for_each_pair = [&](auto take) {
+      for (size_t v = 0; v < round.visits.size(); ++v) {
+        const int32_t* classes = &classes_[round.visits[v].episode * ways];
+        for (int64_t way = 0; way < ways; ++way) take(classes[way], v * ways + way);
       }
+    };
+    round.ends.assign(tables_.classes.count + 1, 0);
+    for_each_pair([&](int32_t number, int32_t) { ++round.ends[number + 1]; });
+    std::partial_sum(round.ends.begin(), round.ends.end(), round.ends.begin());
+    for_each_pair([&](int32_t number, int32_t pair) { round.order[round.ends[number]++] = pair; });
+  }
+
+  FASTPROTO_INLINE void prefetch_slots(const Round& round, int32_t pair) const {
+    const int32_t ways = job_.ways;
+    const int64_t* rows =
+        job_.support + (round.visits[pair / ways].episode * ways + pair % ways) * slots_;
+    for (int64_t slot = 0; slot < slots_ + 7; slot += 8)
+      __builtin_prefetch(rows + std::min(slot, slots_ - 1));
+  }
+
+  // Fills `means` [shots, vectors] with the mean of a way's `rows` of the table, a strip at a time.
+  template <int kVectors = 8>
+  FASTPROTO_OUTLINE void average_products(const int64_t* rows, const float* table, int64_t vectors,
+                                          Floats* means, int64_t done = 0) const {
+    const int64_t shots = shots_, *ends = job_.shots.data();
+    for (; done + kVectors <= vectors; done += kVectors) {
+      Floats sums[kVectors] = {};
+      int32_t count = 0;
+      for (int64_t shot = 0, slot = 0; shot < shots; ++shot) {
+        for (const int64_t end = ends[shot]; slot < end; ++slot) {
+          if (rows[slot] < 0) continue;
+          const float* from = table + rows[slot] * kPitch + done * kLanes;
+          FASTPROTO_UNROLL
+          for (int i = 0; i < kVectors; ++i) sums[i] += load<Floats>(from + i * kLanes);
+          ++count;
+        }
+        const float weight = 1.0f / count;
+        FASTPROTO_UNROLL
+        for (int i = 0; i < kVectors; ++i) means[shot * vectors + done + i] = sums[i] * weight;
+      }
+    }
+    if constexpr (kVectors > 1) {
+      if (done < vectors) average_products<kVectors - 1>(rows, table, vectors, means, done);
     }
   }
 
-  // to[r] = row r of `from` at the first `held` of `columns`, for `rows` rows `stride` apart.
+  void judge_visit(Judge<Rescorer<T>>& judge, const Round& round, const Visit& visit, int64_t begin,
+                   const Floats* means, Floats* differences) const {
+    const int64_t ways = job_.ways, end = visit.first + visit.count;
+    const float* lengths = &lengths_[visit.episode * shots_ * ways];
+    judge.start(visit.episode, lengths, sizes_[visit.episode]);
+    for (int64_t at = visit.first; at < end; at += kLanes) {
+      const Floats* panel = means + at / kLanes * shots_ * ways;
+      Floats own, *to = differences;
+      for (int64_t shot = 0; shot < shots_; ++shot) {
+        for (int64_t way = 1; way < ways; ++way) *to++ = panel[way * shots_ + shot] - panel[shot];
+      }
+      pick(block_lengths_ + begin, 0, 1, &round.columns[at], end - at, &own);
+      judge.add({differences, own, own + lengths[0] - 2 * panel[0], Ints{} + int32_t(visit.way),
+                 &round.slots[at], std::min<int64_t>(kLanes, end - at)});
+    }
+    judge.finish();
+  }
+
+  // to[r] = row r of `from` at the first `held` of `columns`, for `rows` rows `stride`
+  // apart.
   static FASTPROTO_INLINE void pick(const float* from, int64_t stride, int64_t rows,
                                     const int32_t* columns, int64_t held, Floats* to) {
     const Ints at = load<Ints>(columns), is_held = lane_numbers() < int32_t(held);
@@ -237,11 +309,12 @@ class TableScorer {
   const int64_t shots_, slots_, vectors_;
   const Line supports_, queries_;
   std::vector<std::vector<int64_t>> visits_;  // for each class, episode * ways + way
+  std::vector<int32_t> classes_;              // [episodes, ways]
   std::vector<float> lengths_;                // |p|^2 [episodes, shots, ways]
   std::vector<float> sizes_;                  // the largest |s|^2 [episodes]
   Buffer<Floats> block_;                      // centred [columns, vectors]
   Buffer<float> block_lengths_;
-  Buffer<float> products_;  // [the table's rows, kColumns]
+  Buffer<float> products_;  // [the table's rows, kPitch]
 };
 
 inline void score_by_table(const ScoreJob& job, const TableJob& tables, int threads) {

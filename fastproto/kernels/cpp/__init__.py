@@ -134,7 +134,9 @@ class CppBackend(LossKernels):
             return super().add_scatter(algebra, rows, classes, about, total)
         places, centres, scales, sums = map(address, (classes, *about, total))
         is_wide, threads = about.rows.dtype == torch.float64, torch.get_num_threads()
-        return self._kernels.add_scatter(table_of(rows), places, centres, scales, sums, is_wide, threads)
+        return self._kernels.add_scatter(
+            table_of(rows), places, centres, scales, sums, is_wide, threads
+        )
 
     def centred_sums(self, rows: Tensor, labels: Tensor, ways: int) -> CentredSums:
         episodes, count, dim = rows.shape
@@ -146,7 +148,9 @@ class CppBackend(LossKernels):
             self.add_class_sums(*operands)
         centres = sums.sum(1, keepdim=True) / count
         for own, centre, total in zip(rows, centres, scatter, strict=True):
-            self._kernels.add_scatter(table_of(own), 0, address(centre), 0, address(total), True, threads)
+            self._kernels.add_scatter(
+                table_of(own), 0, address(centre), 0, address(total), True, threads
+            )
         counts = sums.new_zeros(episodes, ways).scatter_add_(1, labels, sums.new_ones(labels.shape))
         return CentredSums(centres, sums - counts[..., None] * centres, scatter)
 

@@ -50,7 +50,15 @@ class Kernels:
     ) -> None: ...
     def add_class_sums(self, table: Table, classes: int, sums: int, threads: int, /) -> None: ...
     def add_scatter(
-        self, table: Table, classes: int, centres: int, scales: int, total: int, is_wide: bool, threads: int, /
+        self,
+        table: Table,
+        classes: int,
+        centres: int,
+        scales: int,
+        total: int,
+        is_wide: bool,
+        threads: int,
+        /,
     ) -> None: ...
     def hash_rows(self, table: Table, multipliers: int, hashes: int, threads: int, /) -> None: ...
     def score_linear(
