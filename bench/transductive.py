@@ -73,6 +73,7 @@ def best_rival(
         chunk = len(indices)
     else:
         chunk = min(chunks, key=functools.partial(pace, *variants["eager"]))
+    if rows.shape[1] < indices.shape[1]:  # rows so narrow may beat their Gram matrix
         variants["head"] = functools.partial(by_head, kind, shape), rows
     if compiled and (rival.compiles_on_cpu or not rows.is_cpu):
         torch.compiler.reset()

@@ -268,7 +268,7 @@ RIVALS = {
     "bd-cspn": Rival(bd_cspn, normalize, compiles_on_cpu=False),
     "laplacian-shot": Rival(laplacian_shot, normalize, compiles_on_cpu=False),
     "tim": Rival(tim, normalize),
-    "alpha-tim": Rival(alpha_tim, normalize),
+    "alpha-tim": Rival(alpha_tim, normalize, compiles_on_cpu=False),
     "pt-map": Rival(pt_map, root_units),
     "oslo": Rival(oslo),
 }

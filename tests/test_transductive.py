@@ -14,7 +14,7 @@ from transductive_oracles import ORACLES, oslo_and_novelty
 
 import fastproto as fp
 from fastproto.heads import Support
-from fastproto.kernels.cpp import INSTRUCTION_SETS
+from fastproto.kernels.cpp import INSTRUCTION_SETS, transductive
 from fastproto.methods.method import make_method
 
 # No argument is at its default, and the steps are few.
@@ -34,6 +34,19 @@ each_kind = pytest.mark.parametrize("kind", ORACLES)
 def cpu_backend(request, monkeypatch):
     monkeypatch.setenv("FASTPROTO_BACKEND", request.param)
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def kernel_never_declines(monkeypatch):
+    """A NaN from the kernel sends its episode to torch, which would hide the fault."""
+    score = transductive._score
+
+    def checked(*arguments):
+        correct, loss = score(*arguments)
+        assert loss.isfinite().all()
+        return correct, loss
+
+    monkeypatch.setattr(transductive, "_score", checked)
 
 
 def head_of(kind, **arguments):
@@ -204,7 +217,7 @@ def test_the_kernels_loss_is_the_same_to_the_bit_in_any_order_of_queries(kind):
 
 
 def test_a_large_episode_goes_to_torch_which_finds_neighbours_in_chunks(monkeypatch):
-    monkeypatch.setattr("fastproto.kernels.cpp.transductive._MOST_BYTES", 10_000)
+    monkeypatch.setattr(transductive, "_MOST_BYTES", 10_000)
     monkeypatch.setattr("fastproto.utils.memory._WORKING", (3000, 3000))
     result = assert_is_the_oracles("laplacian-shot", make_bank(), shots=2, queries=7, episodes=2)
     assert result.backend.startswith("torch")
