@@ -44,12 +44,10 @@ def by_head(kind: str, shape: Shape, x: Tensor) -> Iterator[Tensor]:
 
 def accuracies(logits: Logits, table: Tensor, indices: Tensor, truth: Tensor, chunk: int) -> Tensor:
     """Return [episodes, shots]."""
-    found = [
-        torch.stack(
-            [(x.max(1).indices == truth).sum(1) for x in logits(torch.embedding(table, part))], 1
-        )
-        for part in indices.split(chunk)
-    ]
+    found = []
+    for part in indices.split(chunk):
+        by_shot = logits(torch.embedding(table, part))
+        found.append(torch.stack([(x.max(1).indices == truth).sum(1) for x in by_shot], 1))
     return torch.cat(found).cpu() / len(truth)
 
 
@@ -79,9 +77,8 @@ def best_rival(
         torch.compiler.reset()
         variants["compiled"] = jitted(functools.partial(torch.compile, dynamic=False)), table
     best = min(variants, key=lambda name: len(variants) > 1 and pace(*variants[name], chunk))
-    return {
-        f"{best}/{chunk}": functools.partial(accuracies, *variants[best], indices, truth, chunk)
-    }
+    job = functools.partial(accuracies, *variants[best], indices, truth, chunk)
+    return {f"{best}/{chunk}": job}
 
 
 def contest(kind: str, case: Case, args: Any, bank: tuple[Tensor, Tensor] | None = None) -> Contest:
@@ -89,10 +86,8 @@ def contest(kind: str, case: Case, args: Any, bank: tuple[Tensor, Tensor] | None
     rows, shape = rows.to(args.device), Shape(case.ways, case.shots, case.ways * case.queries)
     if kind == "alpha-tim":
         case = case._replace(episodes=max(2, case.episodes // 200))
-    most = (
-        max(4, RIVAL_EPISODES.get(kind, 320) * 5 // case.ways // 16 * 16) if rows.is_cpu else 2000
-    )
-    count = min(most, case.episodes)
+    most = RIVAL_EPISODES.get(kind, 320) * 5 // case.ways if rows.is_cpu else 2000
+    count = min(case.episodes, max(4, most - most % 16))  # whole chunks, which compile once
     shares: dict[str, float] = {}
 
     def rivals(result: fp.Result) -> dict[str, Job]:
@@ -102,10 +97,8 @@ def contest(kind: str, case: Case, args: Any, bank: tuple[Tensor, Tensor] | None
         few = indices[: max(2, count // 8)]
         exact = accuracies(functools.partial(by_head, kind, shape), rows.double(), few, truth, 50)
         jobs = best_rival(kind, rows, shape, indices, truth, args.compile)
-        for name, theirs in {
-            "float64": exact,
-            **{name: job() for name, job in jobs.items()},
-        }.items():
+        answers = {name: job() for name, job in jobs.items()} | {"float64": exact}
+        for name, theirs in answers.items():
             gaps = np.abs(result.per_episode[: len(theirs)] - theirs.numpy()) * shape.queries
             allowed = 1.5 + 1e-3 * gaps.size * shape.queries
             require(gaps.sum() < allowed, f"{kind} and {name} differ on {gaps.sum():.0f} queries")
@@ -128,10 +121,8 @@ def main() -> None:
     if args.features:
         loaded = fp.load(args.features)
         loaded = loaded.select(loaded.usual_part("test") or "all")
-        bank = (
-            loaded.features.float(),
-            torch.tensor(np.unique(loaded.labels, return_inverse=True)[1]),
-        )
+        _, labels = np.unique(loaded.labels, return_inverse=True)
+        bank = loaded.features.float(), torch.from_numpy(labels)
         case = case._replace(sizes=loaded.counts.tolist(), dim=loaded.dim)
     rows = []
     for kind in chosen(RIVALS, args.only):

@@ -37,16 +37,21 @@ def cpu_backend(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def kernel_never_declines(monkeypatch):
+def kernel_never_declines(request, monkeypatch):
     """A NaN from the kernel sends its episode to torch, which would hide the fault."""
     score = transductive._score
 
     def checked(*arguments):
         correct, loss = score(*arguments)
-        assert loss.isfinite().all()
+        assert "may_decline" in request.fixturenames or loss.isfinite().all()
         return correct, loss
 
     monkeypatch.setattr(transductive, "_score", checked)
+
+
+@pytest.fixture
+def may_decline():
+    """For a test of logits that are all but tied."""
 
 
 def head_of(kind, **arguments):
@@ -151,6 +156,17 @@ def test_a_shared_offset_costs_no_digits(kind):
 
 
 @each_kind
+@pytest.mark.parametrize("cause", ["offset", "huge row"])
+def test_rows_that_are_all_but_parallel_get_float64s_decisions(may_decline, kind, cause):
+    bank = make_bank(6, 12, 32)
+    if cause == "offset":
+        bank += 1000
+    else:
+        bank[0, 0] *= 1e4
+    assert_is_the_oracles(kind, bank, shots=2, queries=10, episodes=3)
+
+
+@each_kind
 def test_rows_of_zeros_and_duplicates(cpu_backend, kind):
     bank = make_bank(5, 8, 12)
     bank[0, 3], bank[1, 1], bank[2, 4:] = 0, 0, bank[2, 3]
@@ -173,7 +189,7 @@ def test_a_class_that_wins_no_row(cpu_backend, kind):
 
 @each_kind
 @pytest.mark.parametrize("queries", [1, 2])
-def test_fewer_queries_than_neighbours_or_ways(cpu_backend, kind, queries):
+def test_fewer_queries_than_neighbours_or_ways(cpu_backend, may_decline, kind, queries):
     bank, query = make_bank(4, 6, 9), np.full((1, 4, 2), -1)
     query[0, 1, :queries] = [10, 11][:queries]
     replay = fp.Episodes(np.arange(24).reshape(1, 4, 6)[..., :3], query, padded=True)

@@ -11,7 +11,7 @@ class Episode {
     rows.resize(count(), vectors_in(dim_));
     scratch_.resize(2, vectors_in(dim_) * sizeof(Real<T>) / sizeof(float));
     read_rows<T>(preparation);
-    if (preparation.is_centred) centre_on_queries();
+    if (preparation.origin == Origin::queries) centre_on_queries();
     if constexpr (std::is_same_v<T, float>) list_upcoming(episode + 1);
   }
 
@@ -22,7 +22,7 @@ class Episode {
   PackMatrix rows;             // [count, dim], padded with zeros to whole vectors
   std::vector<int64_t> slots;  // [queries]: each one's place among the queries, then the outliers
   Supports supports;
-  std::vector<const float*> upcoming;  // the next episode's rows, to prefetch
+  std::vector<const float*> upcoming;  // the next episode's rows, if float32, to prefetch
 
  private:
   struct Query {
@@ -76,22 +76,23 @@ class Episode {
   FASTPROTO_OUTLINE void read_rows(const Preparation& preparation) {
     using R = Real<T>;
     const int64_t dim = dim_;
+    const bool is_unit = preparation.scale == Scale::unit;
     R *copy = reinterpret_cast<R*>(scratch_[0]), *origin = reinterpret_cast<R*>(scratch_[1]);
     // Rows that keep their lengths share one scale, at which their squares are within range.
     R peak = 0;
-    for (int64_t i = 0; i < count() && !preparation.is_unit; ++i) {
+    for (int64_t i = 0; i < count() && !is_unit; ++i) {
       prefetch<T>(i + 2);
       peak = std::max(peak, peak_of(read_row(source<T>(i), dim, copy), dim));
     }
     const R shared_scale = scale_for_peak(peak);
     std::fill_n(origin, dim, 0);
     for (int64_t i = 0; i < count(); ++i) {
-      if (preparation.is_unit) prefetch<T>(i + 2);
+      if (is_unit) prefetch<T>(i + 2);
       const R* values = read_row(source<T>(i), dim, copy);
       if (preparation.power) values = signed_power(values, dim, *preparation.power, copy);
-      const R scale = preparation.is_unit ? unit_scale(values, dim) : shared_scale;
+      const R scale = is_unit ? unit_scale(values, dim) : shared_scale;
       // Subtracting the first row before narrowing keeps the digits under a shared offset.
-      if (i == 0 && preparation.is_centred) {
+      if (i == 0 && preparation.origin == Origin::queries) {
         for (int64_t at = 0; at < dim; ++at) origin[at] = values[at] * scale;
       }
       rows[i][(dim - 1) / kLanes] = Floats{};

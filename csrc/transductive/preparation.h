@@ -1,9 +1,14 @@
 // What a head does to each row whatever the shots, in R: float64 for rows of float64, or else
 // float32.
 
+// Each row gets L2, or else all share a scale, for a head that ignores it.
+enum class Scale { unit, shared };
+// Centring on the queries' mean saves digits, for a head that ignores the origin.
+enum class Origin { kept, queries };
+
 struct Preparation {
-  bool is_unit;     // L2. Otherwise the head ignores the rows' common scale.
-  bool is_centred;  // on the queries' mean, which saves digits for a head that ignores the origin
+  Scale scale;
+  Origin origin;
   std::optional<float> power = {};  // which comes first
 };
 

@@ -78,8 +78,8 @@ class Products {
   // out[k][v] = points[k] . panel v
   void multiply(const PackMatrix& points, int64_t count, int64_t v, const PackMatrix& out) {
     const int64_t depth = ceil_div(vectors_, ceil_div(vectors_, kMaxDepth));
-    const int64_t tiles = ceil_div(count, kTileWidth),
-                  ahead = std::min(tiles * kAheadPerTile, ahead_.count);
+    const int64_t tiles = ceil_div(count, kTileWidth);
+    const int64_t ahead = std::min(tiles * kAheadPerTile, ahead_.count);
     touch_pages(ahead_.rows, ahead, dim_);
     Floats* totals = totals_[0];
     std::fill_n(totals, count, Floats{});

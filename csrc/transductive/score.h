@@ -27,7 +27,9 @@ class EpisodeScorer {
   }
 
  private:
-  // Logits that are not finite leave a loss of NaN, which sends the episode to the float64 path.
+  // A loss of NaN sends the episode to the float64 path. That is for logits that are not finite,
+  // or so crowded with near ties, as where the rows are all but parallel, that rounding would
+  // decide.
   void write_decisions(int64_t episode, int64_t shot) {
     const std::vector<int64_t>& slots = work_.episode.slots;
     const int64_t count = slots.size();
@@ -36,8 +38,13 @@ class EpisodeScorer {
     for (int64_t i = 0; i < count; ++i) {
       labels[i] = slots[i] < known_ ? job_.way_of(episode, slots[i]) : kSettled;
     }
-    if (tally<float>(job_, episode, shot,
-                     {work_.logits.view(), nullptr, labels, slots.data(), count})) {
+    auto left_by = [&](const float* errors) {
+      return tally<float>(job_, episode, shot,
+                          {work_.logits.view(), errors, labels, slots.data(), count});
+    };
+    near_tie_.assign(count, 1e-4f);  // some hundred times a logit's rounding error
+    const int64_t near_ties = left_by(near_tie_.scalars());
+    if (near_ties && (20 * near_ties > count || left_by(nullptr))) {
       job_.loss[shot * job_.episodes + episode] = std::numeric_limits<double>::quiet_NaN();
     }
   }
@@ -59,7 +66,7 @@ class EpisodeScorer {
   const int64_t known_;  // slots for the ways' queries
   Workspace work_;
   Rule<Head> rule_;
-  PackRow labels_;
+  PackRow labels_, near_tie_;
 };
 
 template <class Head>

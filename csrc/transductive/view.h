@@ -72,7 +72,7 @@ class View {
     }
   }
 
-  const Floats* lengths() const { return &lengths_[0]; }  // |z|^2
+  const Floats* lengths() const { return &lengths_[0]; }    // |z|^2
   const Floats* along_shift() const { return &along_[0]; }  // (x + e t) . t
   Floats inverse_lengths(int64_t v) const {
     return inverse_length(lengths_[v], products.lengths()[v] + e_[v] * shift_length_);

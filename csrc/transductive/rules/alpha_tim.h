@@ -7,7 +7,7 @@ class Rule<AlphaTIM> : public RuleBase<AlphaTIM> {
  public:
   using RuleBase::RuleBase;
 
-  Preparation preparation() const { return {true, true}; }
+  Preparation preparation() const { return {Scale::unit, Origin::queries}; }
   Demand demand() const { return {0, 0}; }
 
   void run() {

@@ -29,7 +29,7 @@ class Rule<BDCSPN> : public RuleBase<BDCSPN> {
  public:
   using RuleBase::RuleBase;
 
-  Preparation preparation() const { return {true, false}; }
+  Preparation preparation() const { return {Scale::unit, Origin::kept}; }
   Demand demand() const { return {2, 0}; }
 
   void run() {

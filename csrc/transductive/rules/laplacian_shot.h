@@ -5,7 +5,7 @@ class Rule<LaplacianShot> : public RuleBase<LaplacianShot> {
  public:
   using RuleBase::RuleBase;
 
-  Preparation preparation() const { return {true, false}; }
+  Preparation preparation() const { return {Scale::unit, Origin::kept}; }
   Demand demand() const { return {2, 0, true}; }
 
   // Finds each query's nearest others. A shift moves all the queries alike, so every shot count has
@@ -38,8 +38,9 @@ class Rule<LaplacianShot> : public RuleBase<LaplacianShot> {
     const int64_t queries = work.view.queries.end;
     const PackMatrix &logits = work.logits, &u = work.weights;
     rectify(work, head.tau);
-    for (PackMatrix* matrix : {&closeness_, &votes_})
+    for (PackMatrix* matrix : {&closeness_, &votes_}) {
       matrix->resize(work.ways, vectors_in(work.view.all.end));
+    }
     work.centroids.closeness(1, closeness_);
     work.centroids.closeness(1, logits);
     work.softmax(logits, queries, u);

@@ -10,7 +10,7 @@ class Rule<OSLO> : public RuleBase<OSLO> {
  public:
   using RuleBase::RuleBase;
 
-  Preparation preparation() const { return {false, true}; }
+  Preparation preparation() const { return {Scale::shared, Origin::queries}; }
   Demand demand() const { return {1, double(head.steps)}; }
 
   void run() {

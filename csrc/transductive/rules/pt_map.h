@@ -5,7 +5,7 @@ class Rule<PTMAP> : public RuleBase<PTMAP> {
  public:
   using RuleBase::RuleBase;
 
-  Preparation preparation() const { return {true, true, head.beta}; }
+  Preparation preparation() const { return {Scale::unit, Origin::queries, head.beta}; }
   Demand demand() const { return {1, double(head.steps)}; }
 
   void run() {

@@ -5,7 +5,7 @@ class Rule<SoftKMeans> : public RuleBase<SoftKMeans> {
  public:
   using RuleBase::RuleBase;
 
-  Preparation preparation() const { return {false, true}; }
+  Preparation preparation() const { return {Scale::shared, Origin::queries}; }
   Demand demand() const { return {1, double(head.steps)}; }
 
   void run() {

@@ -5,7 +5,7 @@ class Rule<TIM> : public RuleBase<TIM> {
  public:
   using RuleBase::RuleBase;
 
-  Preparation preparation() const { return {true, true}; }
+  Preparation preparation() const { return {Scale::unit, Origin::queries}; }
   Demand demand() const { return {1.0 + head.steps, 0}; }
 
   void run() {
