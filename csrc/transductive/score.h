@@ -42,7 +42,7 @@ class EpisodeScorer {
       return tally<float>(job_, episode, shot,
                           {work_.logits.view(), errors, labels, slots.data(), count});
     };
-    near_tie_.assign(count, 1e-4f);  // some hundred times a logit's rounding error
+    near_tie_.assign(count, 3e-5f);  // well above a logit's rounding error
     const int64_t near_ties = left_by(near_tie_.scalars());
     if (near_ties && (20 * near_ties > count || left_by(nullptr))) {
       job_.loss[shot * job_.episodes + episode] = std::numeric_limits<double>::quiet_NaN();
