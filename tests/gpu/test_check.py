@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from oracles import make_bank
 from typer.testing import CliRunner
 
+import fastproto as fp
 from fastproto import kernels
 from fastproto.cli import app
 from fastproto.cli.devices import run_on_device
@@ -64,3 +66,20 @@ def test_a_command_leaves_a_full_gpu_only_if_it_chose_it(simulated_gpu, monkeypa
     assert "Using the CPU" in capsys.readouterr().err
     with pytest.raises(ValueError, match="--device cpu"):
         run_on_device("cuda", job)
+
+
+@pytest.mark.gpu
+def test_commands_finish_on_a_bank_larger_than_the_gpu(simulated_gpu, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    fp.FeatureBank(make_bank(6, 20, 16)).save("bank.npz")
+    monkeypatch.setattr(simulated_gpu, "capacity", 1000)
+    for command in [
+        "evaluate bank.npz --episodes 5",
+        "compare bank.npz --episodes 5 --methods l2",
+        "diagnose bank.npz --episodes 5",
+        "fit bank.npz --out model.npz --method ridge",
+        "suggest bank.npz -n 3",
+    ]:
+        run = CliRunner().invoke(app, command.split())
+        assert run.exit_code == 0, (command, run.output)
+        assert "Using the CPU" in run.stderr, command

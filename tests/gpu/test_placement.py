@@ -16,6 +16,7 @@ from fastproto.kernels.cpp.memory import address
 PACKAGE = Path(fp.__file__).parent
 ROWS, LABELS = make_bank(8, 24, 40).flatten(0, 1), torch.arange(8).repeat_interleave(24)
 BASE = make_bank(12, 24, 40, seed=1)
+NAMES = dict(enumerate(ROWS[::24].numpy()))
 FEW = {"shots": [1, 3], "queries": 3, "episodes": 4}
 
 
@@ -38,6 +39,19 @@ def differentiated(x, y, _):
     return torch.autograd.grad(fp.nn.PrototypicalLoss()(rows[::2], y[::2], rows, y), rows)[0]
 
 
+def deployed(x, y, folder):
+    model = fp.FewShotClassifier(reject=0.1).fit(x[::4], y[::4], class_embeddings=NAMES)
+    model.partial_fit(x[1::8], y[1::8]).forget(7).save(folder / "model.npz")
+    model = fp.FewShotClassifier.load(folder / "model.npz")
+    by_module = model.to_module().to(x.device)(x).numpy(force=True)
+    return np.column_stack([model.predict_proba(x), model.novelty(x), by_module])
+
+
+def compared_models(x, y, _):
+    table = fp.compare_models({"wide": x, "narrow": x[:, :9]}, y, methods=["none"], **FEW)
+    return table.to_frame()["accuracy"]
+
+
 def by_easyfsl(x, y, _):
     model = fp.compat.easyfsl.PrototypicalNetworks(feature_normalization=2)
     model.process_support_set(x, y)
@@ -52,12 +66,18 @@ CALLS = {
     "by_class": lambda x, y, _: fp.evaluate(x, y, by_class=True, **FEW).by_class.accuracy,
     "groups": evaluated(groups=np.arange(len(LABELS)) // 2),
     "all queries": evaluated(queries="all"),
+    "dirichlet": evaluated(dirichlet=2),
+    "varying ways": evaluated(ways=range(3, 6)),
+    "meta-dataset": lambda x, y, _: fp.evaluate(x, y, protocol="meta-dataset", episodes=3).loss,
+    "outliers": lambda x, y, _: fp.evaluate(x, y, outliers=2, **FEW).auroc,
+    "class embeddings": evaluated(shots=[0, 1], class_embeddings=NAMES),
     "function": evaluated(head=lambda support, labels, query, ways: query @ support[:, :ways].mT),
     **{name: with_base(name) for name in ["center+l2", "est", "lda+l2", "pca(dim=9)", "whiten"]},
     **{name: evaluated(transform=name) for name in ["episode-est", "episode-lda+l2+knn"]},
-    **{name: evaluated(head=name) for name in ["ridge", "logistic", "kernel", "baseline(2)"]},
+    **{name: evaluated(head=name) for name in ["ridge", "logistic", "auto", "baseline(2)"]},
     **{name: evaluated(head=name) for name in ["soft-kmeans", "bd-cspn", "laplacian-shot"]},
     "compare": lambda x, y, _: fp.compare(x, y, methods=["none", "l2"], **FEW)["l2"].loss,
+    "compare_models": compared_models,
     "diagnose": lambda x, y, _: len(str(fp.diagnose(x, y, **FEW))),
     "class_stats": lambda x, y, _: fp.class_stats(x, y).within,
     "sampler": lambda x, y, _: next(
@@ -68,6 +88,8 @@ CALLS = {
     "prototypes": lambda x, y, _: fp.prototypes(x, y),
     "easyfsl": by_easyfsl,
     "classifier": lambda x, y, _: fp.PrototypeClassifier().fit(x, y).predict_proba(x),
+    "deployed": deployed,
+    "suggest": lambda x, y, _: fp.suggest(x, 3),
     "score": lambda x, y, _: (
         fp.PrototypeClassifier().partial_fit(x, y, classes=y.unique()).score(x, y)
     ),

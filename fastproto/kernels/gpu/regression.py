@@ -23,8 +23,11 @@ _LEAST_EXPONENT = tl.constexpr(-60.0)  # as in heads/kernel.py
 def plan(steps: tuple[Step, ...], work: Workload) -> Plan | None:
     """`Backend.plan_method`, for the methods and sizes that this kernel serves."""
     supports = work.ways * work.shots[-1]
-    fits = supports <= _MOST_SUPPORTS and work.ways <= _MOST_WAYS and not work.is_padded
-    if [step.kind for step in steps] not in (["ridge"], ["kernel"]) or not (fits and work.shots[0]):
+    if [step.kind for step in steps] not in (["ridge"], ["kernel"]):
+        return None
+    if supports > _MOST_SUPPORTS or work.ways > _MOST_WAYS:
+        return None
+    if work.is_padded or work.is_packed or work.shots[0] == 0:
         return None
     each = 8 * supports * (supports + work.ways * work.queries) + work.bytes_each
     return Plan(functools.partial(_score, steps[0]), chunk_length(each, work.classes.sizes.device))
