@@ -41,8 +41,8 @@ def kernel_never_declines(request, monkeypatch):
     """A NaN from the kernel sends its episode to torch, which would hide the fault."""
     score = transductive._score
 
-    def checked(*arguments):
-        correct, loss = score(*arguments)
+    def checked(*arguments, **options):
+        correct, loss = score(*arguments, **options)
         assert "may_decline" in request.fixturenames or loss.isfinite().all()
         return correct, loss
 

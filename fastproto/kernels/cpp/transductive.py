@@ -55,8 +55,10 @@ def _score(
     predictions: Tensor | None = None,
     outliers: Tensor | None = None,
     novelty: Tensor | None = None,
+    *,
+    truth: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    job, totals = score_job(table, pool, support, query, shots, predictions)
+    job, totals = score_job(table, pool, support, query, shots, predictions, truth)
     open_set = address(outliers), 0 if outliers is None else outliers.shape[1], address(novelty)
     kernels.score_episodes(job, head, *open_set, torch.get_num_threads())
     return totals
