@@ -41,11 +41,14 @@ def make_scorer(
     )
     plan = None
     if class_embeddings is not None:
-        names = Names(class_embeddings, _class_of_rows(work.classes, len(banks.support.table.rows)))
+        names = Names(
+            class_embeddings.to(banks.support.device),
+            _class_of_rows(work.classes, len(banks.support.table.rows)),
+        )
         head = ClassPrior(head)
     elif method.is_fused and not work.outliers:
         plan = backend.plan(work, dim)
-    elif not work.is_packed and (steps := head.kernel_steps(work.ways, work.shots, dim)):
+    elif steps := head.kernel_steps(work.ways, work.shots, dim):
         plan = backend.plan_method(steps, work, dim)
     sweep = Sweep(head, method.head.is_built_in, banks, work, random_key(seed, 0, 0), names)
     if plan is not None and (plan.gives_novelty or not work.outliers):
@@ -86,15 +89,12 @@ def _by_kernel(plan: Plan, banks: Banks, work: Workload, batch: EpisodeBatch) ->
     shots = work.shots
     predictions = batch.new_predictions(len(shots)) if work.predict else None
     arguments = banks.support.table, banks.query.table, batch.support, batch.query, shots
-    if batch.truth is not None:
-        return Scores(*plan.score(*arguments, predictions, batch.truth), predictions)
+    score = plan.score if batch.truth is None else functools.partial(plan.score, truth=batch.truth)
     if batch.outliers is None:
-        return Scores(*plan.score(*arguments, predictions), predictions)
+        return Scores(*score(*arguments, predictions), predictions)
     slots = batch.query[0].numel() + batch.outliers.shape[1]
     novelty = batch.query.new_zeros((len(batch.query), slots, len(shots)), dtype=torch.float64)
-    return Scores(
-        *plan.score(*arguments, predictions, batch.outliers, novelty), predictions, novelty
-    )
+    return Scores(*score(*arguments, predictions, batch.outliers, novelty), predictions, novelty)
 
 
 def _by_head(sweep: Sweep, batch: EpisodeBatch) -> Scores:
