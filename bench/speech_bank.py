@@ -5,6 +5,7 @@ through the encoder of whisper-tiny. Usage: speech_bank.py OUT.npz
 import io
 import subprocess
 import sys
+import warnings
 
 import numpy as np
 import torch
@@ -33,6 +34,7 @@ def say(word: str, random: np.random.Generator) -> np.ndarray:
 
 
 def main() -> None:
+    warnings.simplefilter("ignore", wavfile.WavFileWarning)  # a streamed file has no true length
     labels, random = np.repeat(WORDS.split(), 45), np.random.default_rng(1)
     spectra = WhisperFeatureExtractor.from_pretrained(MODEL)(
         [say(word, random) for word in labels], sampling_rate=RATE, max_length=RATE,

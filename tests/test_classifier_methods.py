@@ -251,22 +251,23 @@ def test_the_module_gives_the_same_answers(method):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_backbone_and_the_module_run_under_onnxruntime(tmp_path):
-    onnxruntime = pytest.importorskip("onnxruntime")
+@pytest.mark.parametrize(
+    ("method", "options"),
+    [
+        ("center+l2+auto", {"dynamic_shapes": ({0: "n"},)}),
+        *((x, {"dynamo": False, "dynamic_axes": {"x": [0]}}) for x in METHODS[:7]),
+    ],
+)
+def test_a_backbone_and_the_module_run_under_onnxruntime(method, options, tmp_path):
+    onnxruntime, path = pytest.importorskip("onnxruntime"), str(tmp_path / "model.onnx")
     torch.manual_seed(0)
     backbone, inputs = torch.nn.Linear(48, 40).requires_grad_(False), torch.tensor(TESTS).float()
-    model = fp.FewShotClassifier("center+l2+auto").fit(backbone(inputs[::4]), TRUTH[::4])
+    model = fp.FewShotClassifier(method).fit(backbone(inputs[::18]), TRUTH[::18])
     network = torch.nn.Sequential(backbone, model.to_module()).eval()
-    torch.onnx.export(
-        network, (inputs[:3],), tmp_path / "model.onnx", input_names=["x"],
-        dynamic_shapes=({0: "n"},), verbose=False,
-    )  # fmt: skip
-    (logits,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(
-        None, {"x": inputs.numpy()}
-    )
-    assert_allclose(
-        torch.tensor(logits).softmax(1), model.predict_proba(backbone(inputs)), atol=1e-4
-    )
+    torch.onnx.export(network, (inputs[:3],), path, input_names=["x"], verbose=False, **options)
+    (logits,) = onnxruntime.InferenceSession(path).run(None, {"x": inputs.numpy()})
+    expected = model.predict_proba(backbone(inputs))
+    assert_allclose(torch.tensor(logits).softmax(1), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("dim", [8, 48])

@@ -2,10 +2,13 @@
 
 import copy
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from torch.overrides import TorchFunctionMode
 
 from fastproto.classifier.model import Model
 
@@ -39,6 +42,12 @@ class ClassifierModule(torch.nn.Module):
         self.to(dtype).eval()
 
     def forward(self, features: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+        if not torch.jit.is_tracing():
+            return self._outputs(features)
+        with _PlainTransposes():
+            return self._outputs(features)
+
+    def _outputs(self, features: Tensor) -> Tensor | tuple[Tensor, Tensor]:
         dtype = self.precision.dtype
         rows = self.transform(features.flatten(1).to(dtype)).to(dtype)[None]
         state = {name: getattr(self, buffer) for name, buffer in self._names.items()}
@@ -46,3 +55,14 @@ class ClassifierModule(torch.nn.Module):
         if not self._has_all_classes:
             logits = pad(logits, (0, 1), value=-math.inf)[:, self.columns]
         return (logits, self._head.novelty(state, rows)[0]) if self._gives_novelty else logits
+
+
+class _PlainTransposes(TorchFunctionMode):
+    """Spells x.mT as x.transpose(-2, -1), for ONNX's tracing exporter, which lacks the former."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func == Tensor.mT.__get__:  # type: ignore[attr-defined]
+            return args[0].transpose(-2, -1)
+        return func(*args, **kwargs or {})
