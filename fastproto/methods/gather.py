@@ -8,7 +8,6 @@ from torch.nn.functional import pad
 
 from fastproto.episodes.source import EMPTY
 from fastproto.episodes.span import gram_coordinates
-from fastproto.kernels import backend_for
 
 
 class Packed(NamedTuple):
@@ -42,26 +41,28 @@ def gather(table: Tensor, indices: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.embedding(table, indices).to(dtype)
 
 
-def in_support_span(
-    table: Tensor, pool: Tensor, support: Tensor, query: Tensor, centred: bool
-) -> Rows:
-    """Return rows of width S + 1 with the same products, but for those between two queries.
+def in_support_span(products: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    """Return supports and queries of width S + 1 that have `Backend.episode_products`' products.
 
     The last coordinate is the length of a query's part outside the supports' span.
     """
-    products, lengths = backend_for(table.device).episode_products(
-        table, pool, support, query, centred
-    )
-    supports = gram_coordinates(products[..., : support.shape[1]].clone())
-    across = products[..., support.shape[1] :].mT
+    count = products.shape[1]
+    supports, across = gram_coordinates(products[..., :count].clone()), products[..., count:].mT
     inside = torch.linalg.solve_triangular(supports.mT, across, upper=True, left=False)
     outside = (lengths - inside.square().sum(2)).clamp_(min=0).sqrt_()
-    return Rows(pad(supports, (0, 1)), None, torch.cat([inside, outside[..., None]], 2))
+    return pad(supports, (0, 1)), torch.cat([inside, outside[..., None]], 2)
 
 
-def in_whole_span(support: Tensor, class_embeddings: Tensor | None, query: Tensor) -> Rows:
-    """Return the same dense float64 rows in coordinates that keep every product between them."""
-    parts = [support, query] if class_embeddings is None else [support, query, class_embeddings]
-    rows = torch.cat(parts, 1)
-    support, query, *rest = gram_coordinates(rows @ rows.mT).split([x.shape[1] for x in parts], 1)
-    return Rows(support, rest[0] if rest else None, query)
+def in_span(rows: Rows, between_queries: bool) -> Rows:
+    """Return dense float64 rows in fewer coordinates, which keep the products that a head needs."""
+    support, names, query = rows
+    assert query is not None
+    known = support if names is None else torch.cat([support, names], 1)
+    if between_queries:
+        every = torch.cat([known, query], 1)
+        known, query = gram_coordinates(every @ every.mT).tensor_split([known.shape[1]], 1)
+    else:
+        products = torch.cat([known @ known.mT, known @ query.mT], 2)
+        known, query = in_support_span(products, torch.linalg.vecdot(query, query))
+    support, rest = known.tensor_split([support.shape[1]], 1)
+    return Rows(support, None if names is None else rest, query)

@@ -12,7 +12,7 @@ from fastproto.episodes.rows import Draws, State, Support
 from fastproto.heads import Head, LinearHead
 from fastproto.kernels import Workload, backend_for
 from fastproto.kernels.splitmix import random_word
-from fastproto.methods.gather import Packed, Rows, gather, in_support_span, in_whole_span
+from fastproto.methods.gather import Packed, Rows, gather, in_span, in_support_span
 from fastproto.utils.memory import chunk_length
 
 Some = Tensor | slice  # episodes of a batch
@@ -54,15 +54,14 @@ class Sweep:
         fitting = 4 * supports * (width + ways) + 3 * min(supports, 4096) ** 2
         states = len(self._work.shots) * ways * width
         across = supports + queries * self._head.transductive
-        return 8 * (fitting + states + queries * (2 * width + 3 * ways + 3 * across))
+        unreduced = 2 * (supports + queries) * (self._table.shape[1] - width)
+        return 8 * (fitting + states + unreduced + queries * (2 * width + 3 * ways + 3 * across))
 
     def _width(self, supports: int, queries: int) -> int:
         """Return the width of the rows that the head will get."""
         dim, head = self._table.shape[1], self._head
-        if head.transductive or self._names is not None:
-            spanned = supports + queries + self._work.ways * (self._names is not None)
-        else:
-            spanned = supports + 1
+        spanned = supports + self._work.ways * (self._names is not None)
+        spanned += queries if head.transductive else 1
         # Coordinates cost a product with every support, which a linear head's queries are spared.
         pays = 2 * spanned <= dim and queries <= 4 * dim and supports > 0
         return spanned if pays and head.rotation_invariant and head.dtype == torch.float64 else dim
@@ -101,8 +100,10 @@ class Sweep:
         queries = 0 if query is None else query.indices.shape[1]
         is_reduced = query is not None and self._width(supports, queries) < dim
         if is_reduced and query is not None and self._names is None and not self._head.transductive:
-            indices = support.indices, query.indices
-            return in_support_span(self._table, self._pool, *indices, self._head.shift_invariant)
+            operands = self._table, self._pool, support.indices, query.indices
+            backend, is_centred = backend_for(self._table.device), self._head.shift_invariant
+            supported, tested = in_support_span(*backend.episode_products(*operands, is_centred))
+            return Rows(supported, None, tested)
         is_narrow = query is None and getattr(self._head, "widens_supports", False)
         dtype = torch.promote_types(self._table.dtype, torch.float32) if is_narrow else self._dtype
         supported, names = gather(self._table, support.indices, dtype), None
@@ -112,8 +113,8 @@ class Sweep:
         fits = episodes * queries <= chunk_length(8 * dim, self._table.device)
         if query is None or not (fits or is_reduced):
             return Rows(supported, names, None)
-        rows = supported, names, gather(self._pool, query.indices, self._dtype)
-        return in_whole_span(*rows) if is_reduced else Rows(*rows)
+        rows = Rows(supported, names, gather(self._pool, query.indices, self._dtype))
+        return in_span(rows, self._head.transductive) if is_reduced else rows
 
     def _fit(
         self, batch: EpisodeBatch, support: Packed, rows: Rows, query_sizes: Tensor | None
