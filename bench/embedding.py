@@ -48,7 +48,7 @@ def text(count: int, words: int, args: Any, named: bool = False) -> Contest:
     def ours() -> Tensor:
         return fp.embed(texts, MINILM if named else model, device=device, progress=False).features
 
-    sizes = () if named else (16, 64) if device.type == "cpu" else (128, 512)
+    sizes = () if named else (8,) if device.type == "cpu" else (128, 512)
     shape = f"{count} texts of about {words} words"
     return Contest(shape, {"list": ours}, functools.partial(checked, documented, sizes, device))
 
@@ -105,11 +105,11 @@ def main() -> None:
     more = 1 if args.device.type == "cpu" else 30
     with tempfile.TemporaryDirectory() as folder:
         cases = {
-            "sentences-loaded": functools.partial(text, 400 * more, 8),
-            "paragraphs-loaded": functools.partial(text, 64 * more, 60),
-            "sentences-named": functools.partial(text, 100 * more, 8, named=True),
-            "images-loaded": functools.partial(images, 8 * more, Path(folder)),
-            "images-named": functools.partial(images, 4 * more, Path(folder), named=True),
+            "sentences-loaded": functools.partial(text, 200 * more, 8),
+            "paragraphs-loaded": functools.partial(text, 24 * more, 40),
+            "sentences-named": functools.partial(text, 32 * more, 8, named=True),
+            "images-loaded": functools.partial(images, 4 * more, Path(folder)),
+            "images-named": functools.partial(images, 2 * more, Path(folder), named=True),
         }
         for name, make in chosen(cases, args.only).items():
             rows += hold(name, make(args), choose_device(args.device), budget=2)

@@ -14,10 +14,11 @@ from fastproto.embedding.models.pooling import is_transformers_model
 from fastproto.embedding.pixels import check_bits
 from fastproto.embedding.preprocessing import check_normalization, input_channels
 from fastproto.embedding.sizes import image_size
+from fastproto.episodes.design import shot_counts
 from fastproto.episodes.sizes import fit_defaults
 from fastproto.training.backbones import built_in_name
 from fastproto.training.recipe import Recipe, given_options
-from fastproto.utils.checks import first_few, real_number, shot_counts, whole_number
+from fastproto.utils.checks import first_few, real_number, whole_number
 from fastproto.utils.distributed import rank_and_world_size
 
 METHODS = ("protonet", "baseline", "baseline++")

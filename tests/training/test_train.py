@@ -26,6 +26,7 @@ CPU = torch.device("cpu")
     ],
     ids=["protonet", "mixed", "baseline", "baseline++"],
 )
+@pytest.mark.not_simulated
 def test_each_method_learns_what_carries_over_to_new_classes(options, hardware, tmp_path):
     images = patterns(train=32, val=0, test=10)
     precision = "float32" if hardware.type == "cpu" else None

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 
 from fastproto.embedding.datasets import Data, load_images
+from fastproto.episodes.design import shot_counts
 from fastproto.training.recipe import OPTIONS, given_options
 from fastproto.training.studies import cao, hou_sato
 from fastproto.training.studies.lab import Lab
 from fastproto.training.studies.tables import Study
-from fastproto.utils.checks import shot_counts, whole_number
+from fastproto.utils.checks import whole_number
 from fastproto.utils.distributed import choose_device, join_torchrun, spread
 
 STUDIES = {"cao": (cao.run_study, "conv4"), "hou-sato": (hou_sato.run_study, "resnet18")}
