@@ -15,7 +15,7 @@ from torch.nn.utils.parametrizations import weight_norm
 
 import fastproto as fp
 from fastproto.episodes.rows import Draws, Support
-from fastproto.heads.baseline import batch_order, initial_weights
+from fastproto.heads.baseline import batch_order, initial_weights, row_order
 from fastproto.kernels.linalg import algebra_for
 
 PER_EPISODE = ["baseline", "baseline++", "ridge", "logistic", "episode-est", "episode-lda+l2"]
@@ -57,12 +57,23 @@ def test_sgd_heads_take_the_steps_of_torch_sgd(device, head, dim):
     labels = torch.tensor([[0, 0, 0, 1, 1, 1, 2, 2, 2], [0, 1, 1, 1, 1, 1, 1, 2, 2]])
     support = Support(rows, labels.to(device), 3, draws=draws)
     logits = head.logits(head.fit(support), query).cpu()
-    order, starts = batch_order(support, 8).cpu(), initial_weights(support).cpu()
+    orders, starts = (
+        row_order(support)[:, batch_order(support, 8)].cpu(),
+        initial_weights(support).cpu(),
+    )
     for e in range(2):
         given = parts[0][e].double(), labels[e], parts[1][e].double()
         assert_allclose(
-            logits[e], train_literally("+" in head.kind, *given, order, starts[e]), atol=1e-5
+            logits[e], train_literally("+" in head.kind, *given, orders[e], starts[e]), atol=1e-5
         )
+
+
+def test_the_luck_of_one_shuffle_does_not_decide_a_whole_run():
+    """With 25 supports, an epoch ends on a batch of one row, which pulls hard on long rows."""
+    bank = (make_bank(20, 30, 640) + 0.5).relu()
+    options = {"head": "baseline++", "shots": 5, "episodes": 64}
+    results = [fp.evaluate(bank, seed=seed, **options) for seed in range(8)]
+    assert np.std([x.accuracy for x in results]) < 2 * np.mean([x.ci95 for x in results])
 
 
 def test_heads_start_as_nn_linear_does():

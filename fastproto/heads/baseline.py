@@ -29,18 +29,32 @@ def initial_weights(support: Support) -> Tensor:
 
 
 def batch_order(support: Support, epochs: int) -> Tensor:
-    """Return a shuffle of the supports for each epoch. All episodes share it."""
+    """Return a shuffle of places for each epoch. Episodes share it, so that they train in step."""
     rows, device = support.labels.shape[1], support.labels.device
     words = random_word(~_draws(support).key, torch.arange(epochs * rows, device=device))
     return words.view(epochs, rows).argsort(1).int()
 
 
+def row_order(support: Support) -> Tensor:
+    """Return which support stands at each place, [E, S].
+
+    Without it, the same class would get the last steps in every episode, and that luck would not
+    average out.
+    """
+    key, episodes = _draws(support)
+    places = torch.arange(support.labels.shape[1], device=episodes.device)
+    return random_word(random_word(key ^ 2, episodes[:, None]), places).argsort(1)
+
+
 def _train(support: Support, epochs: int, features: Tensor, start: Tensor, scale: float) -> Tensor:
     descent = Descent(rate=0.01, momentum=0.9, dampening=0.9, decay=1e-3, cosine_scale=scale)
     order, weights = batch_order(support, epochs), start.float().contiguous()
-    backend_for(order.device).train_heads(
-        features.float().contiguous(), support.labels.contiguous(), weights, order, descent
+    places = row_order(support)
+    rows, labels = (
+        features.float().take_along_dim(places[..., None], 1),
+        support.labels.gather(1, places),
     )
+    backend_for(order.device).train_heads(rows.contiguous(), labels, weights, order, descent)
     return weights.double()
 
 

@@ -13,9 +13,8 @@ from fastproto.heads import Head, LinearHead
 from fastproto.kernels import Workload, backend_for
 from fastproto.kernels.splitmix import random_word
 from fastproto.methods.gather import Packed, Rows, gather, in_span, in_support_span
+from fastproto.methods.tally import Some, Tally
 from fastproto.utils.memory import chunk_length
-
-Some = Tensor | slice  # episodes of a batch
 
 
 class Names(NamedTuple):
@@ -79,7 +78,7 @@ class Sweep:
         keys = None if self._is_blind else random_word(self._key + 1, batch.episodes[:, None])
         query = Packed.of(asked, is_padded, None if keys is None else random_word(keys, asked))
         rows = self._gather(batch, support, query)
-        tally = _Tally(batch, query, len(shots), self._work.predict)
+        tally = Tally(batch, query, len(shots), self._work.predict)
         sizes = None if self._is_blind or not is_padded else query.is_filled.sum(1)
         for shot, some, state in self._fit(batch, support, rows, sizes):
             count = query.indices.shape[1] if sizes is None else int(sizes[some][0])
@@ -197,45 +196,3 @@ def _by_shape(supports: Tensor, queries: Tensor | None) -> list[tuple[Some, int]
     kinds, counts = (x.tolist() for x in shapes.unique(return_counts=True))
     groups = [slice(None)] if len(kinds) == 1 else shapes.argsort(stable=True).split(counts)
     return [(some, kind % 2**32) for some, kind in zip(groups, kinds, strict=True)]
-
-
-class _Tally:
-    """A batch's decisions and losses, with its queries in their packed order."""
-
-    def __init__(self, batch: EpisodeBatch, query: Packed, shots: int, predict: bool) -> None:
-        self._batch, self._query, self._predict = batch, query, predict
-        _, ways, queries = batch.query.shape
-        self._is_known = query.is_filled & (query.slots < ways * queries)
-        slots = query.slots.where(self._is_known, 0)
-        self._truth = (
-            slots // queries
-            if batch.truth is None
-            else batch.truth.flatten(1).gather(1, slots).long().where(self._is_known, 0)
-        )
-        shape = *query.slots.shape, shots
-        self._chosen = query.slots.new_zeros(shape)
-        self._losses = query.slots.new_zeros(shape, dtype=torch.float64)
-        self.novelty = None if batch.outliers is None else torch.zeros_like(self._losses)
-
-    def add(self, shot: int, some: Some, part: slice, logits: Tensor) -> None:
-        best, self._chosen[some, part, shot] = logits.max(2)
-        margins = logits - best[..., None]
-        own = margins.gather(2, self._truth[some, part, None])[..., 0]
-        self._losses[some, part, shot] = margins.exp_().sum(2).log_() - own
-
-    def scores(self) -> Scores:
-        known, (episodes, ways, queries) = self._is_known[..., None], self._batch.query.shape
-        correct = ((self._chosen == self._truth[..., None]) & known).sum(1).T
-        predictions = None
-        if self._predict:
-            in_slots = self._in_slots(self._chosen.int())[:, : ways * queries]
-            predictions = in_slots.reshape(episodes, ways, queries, -1)
-        novelty = None if self.novelty is None else self._in_slots(self.novelty)
-        return Scores(correct, self._losses.where(known, 0).sum(1).T, predictions, novelty)
-
-    def _in_slots(self, values: Tensor) -> Tensor:
-        outliers = 0 if self._batch.outliers is None else self._batch.outliers.shape[1]
-        slots = values.new_zeros(
-            len(values), self._batch.query[0].numel() + outliers, values.shape[2]
-        )
-        return slots.scatter_(1, self._query.slots[..., None].expand_as(values), values)
