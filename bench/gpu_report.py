@@ -5,6 +5,7 @@ short is still worth sending. Without a GPU it runs on the CPU and the simulated
 """
 
 import argparse
+import contextlib
 import os
 import shutil
 import signal
@@ -37,10 +38,9 @@ def steps(has_gpu: bool) -> list[Step]:
         return [*python, f"bench/{script}.py", "--only", *cases]
 
     def sanitized(tool: str) -> list[str]:
-        # With torch's allocator off, each tensor's bounds are those of an allocation.
         sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
         cases = [f"--only={case}" for case in KERNEL_CASES]
-        return [*sanitizer, "env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", *check, *cases]
+        return [*sanitizer, *check, *cases]
 
     return [
         Step("driver", 5, ["nvidia-smi"]),
@@ -61,13 +61,18 @@ def run(command: list[str], report: TextIO, seconds: float) -> str:
     """Run a command with its output going to `report`, and return how it ended."""
     if not shutil.which(command[0]):
         return f"skipped: there is no {command[0]}"
-    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
+    if command[0] == "compute-sanitizer":  # each tensor then has an allocation of its own
+        environment["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
     process = subprocess.Popen(
-        command, cwd=ROOT, env=offline, stdout=report, stderr=report, start_new_session=True
+        command, cwd=ROOT, env=environment, stdout=report, stderr=report, start_new_session=True
     )
     try:
         return "FAILED" if process.wait(seconds) else "ok"
     except subprocess.TimeoutExpired:
+        process.send_signal(signal.SIGINT)  # pytest then reports the failures so far
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(5)
         return "OUT OF TIME"
     finally:
         if process.poll() is None:  # with its workers, which would spoil the next step's timing

@@ -58,9 +58,9 @@ def all_cases() -> dict[str, Case]:
     ]
     few: dict[str, Any] = {"shots": [2, 5], "episodes": 8}
     cases |= {name: partial(_evaluate, bank, transform=name, **few) for name in methods}
-    many: dict[str, Any] = {"ways": 24, "shots": 7, "queries": 5, "episodes": 2}
-    for name in ("ridge", "baseline++(epochs=2)"):
-        cases[f"{name}, 24 ways"] = partial(_evaluate, base.repeat(1, 1, 2), transform=name, **many)
+    many: dict[str, Any] = {"ways": 40, "shots": 7, "queries": 5, "episodes": 1}
+    for name in ("ridge", "logistic", "baseline++(epochs=2)"):
+        cases[f"{name}, 40 ways"] = partial(_evaluate, base, transform=name, **many)
     return cases
 
 

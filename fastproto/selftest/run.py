@@ -6,7 +6,7 @@ import statistics
 import time
 import traceback
 from collections.abc import Iterator, Sequence
-from importlib.metadata import distributions
+from importlib.metadata import distributions, version
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -41,7 +41,7 @@ def describe(device: torch.device) -> dict[str, str]:
         "python": platform.python_version(),
         "system": platform.platform(),
         "torch": str(torch.__version__),
-        **{name: found.version for name in _PACKAGES for found in distributions(name=name)},
+        **{name: version(name) for name in _PACKAGES if any(distributions(name=name))},
         "device": str(device),
     }
     if device.type == "cuda":

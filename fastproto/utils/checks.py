@@ -3,7 +3,7 @@
 import math
 import numbers
 import operator
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
@@ -38,20 +38,6 @@ def checked_device(device: str | torch.device) -> torch.device:
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).partition("\n")[0]
         raise ValueError(f"device {str(device)!r} cannot be used: {reason}") from None
-
-
-def shot_counts(shots: Any) -> tuple[int, ...]:
-    """Return one shot count, or several different ones, as a tuple in the order given."""
-    if not isinstance(shots, Iterable) or isinstance(shots, str) or getattr(shots, "ndim", 1) == 0:
-        return (whole_number("shots", shots),)
-    if isinstance(shots, Sized):
-        require_memory(40 * len(shots), f"a list of {len(shots):,} shots", "ask for fewer")
-    counts = tuple(whole_number("shots", k) for k in shots)
-    if not counts:
-        raise ValueError("shots is empty")
-    if len(set(counts)) < len(counts):
-        raise ValueError(f"shots lists a count twice: {counts}")
-    return counts
 
 
 def require_memory(size: int, what: str, advice: str) -> None:
