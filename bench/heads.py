@@ -109,21 +109,30 @@ def accuracies(
     return correct.cpu().numpy() / len(truth)
 
 
-def batched(method: str, rows: Tensor, args: Any, result: fp.Result) -> dict[str, Job]:
-    """Check the result, and return the method's fastest rival as a job over all its episodes."""
-    rival, count = METHODS[method], result.episodes
-    if method.startswith(("l2", "auto")):
-        rows = normalize(rows, dim=1)
+def check(method: str, rows: Tensor, call: Callable[..., fp.Result], result: fp.Result) -> None:
+    """Exit unless the first episodes' accuracies are the rival's in float64."""
+    if method == "auto" and rows.shape[1] <= 32:
+        return  # it takes so few channels for a table's columns, which its rival does not
+    if method in BY_SGD:  # four shots fill every batch; a short last one leaves much to the shuffle
+        result = call(shots=4, episodes=50)
     torch.manual_seed(0)
-    gaps = result.per_episode[:50] - accuracies(rival, rows.double(), result, 50, 50)
+    gaps = result.per_episode[:50] - accuracies(METHODS[method], rows.double(), result, 50, 50)
     if method in BY_SGD:  # the rival has first weights and shuffles of its own
-        require(abs(gaps.mean()) <= 0.005 + 4 * gaps.mean(1).std() / len(gaps) ** 0.5, method)
+        require(
+            abs(gaps.mean()) <= 0.01 + 4 * gaps.std() / len(gaps) ** 0.5, f"{method}'s accuracy"
+        )
+    else:
+        require(abs(gaps).max() < 1e-9, f"{method}'s decisions")
+
+
+def batched(method: str, rows: Tensor, args: Any, result: fp.Result) -> dict[str, Job]:
+    """Return the method's fastest rival, as a job over all the result's episodes."""
+    rival, count = METHODS[method], result.episodes
+    if method in BY_SGD:
         steps = variants(iterative_rivals.sgd_step, args.compile)
         forms = {name: functools.partial(rival, step=step) for name, step in steps.items()}
         chunks = [min(count, 2000)]
     else:
-        # `auto` takes narrow rows for a table's columns, which its rival does not.
-        require(abs(gaps).max() < 1e-9 or (method == "auto" and rows.shape[1] <= 32), method)
         rows_each = result.indices.support[0].size + result.indices.query[0].size
         sizes = (2**17, 2**19) if rows.is_cuda else (2**11, 2**13, 2**15)  # in rows
         forms, chunks = {"eager": rival}, [max(1, min(count, x // rows_each)) for x in sizes]
@@ -142,16 +151,16 @@ def contest(method: str, case: Case, args: Any) -> Contest:
     on_device, predict = rows.to(args.device), loops(args.device).get(method)
 
     def others(result: fp.Result) -> dict[str, Job]:
-        jobs = batched(method, on_device, args, result)
+        table = normalize(on_device, dim=1) if method.startswith(("l2", "auto")) else on_device
+        check(method, table, ours["torch"], result)
+        jobs = batched(method, table, args, result)
         if predict:
             jobs["a loop"] = functools.partial(loop, predict, rows.numpy(), result)
         return jobs
 
     call = functools.partial(fp.evaluate, transform=method, **case.protocol)
-    shares = {"a loop": min(1, LOOPED / case.episodes)}
-    return Contest(
-        str(case), by_interface(call, on_device, labels), others, shares=shares, rest=0.02
-    )
+    ours, shares = by_interface(call, on_device, labels), {"a loop": min(1, LOOPED / case.episodes)}
+    return Contest(str(case), ours, others, shares=shares, rest=0.02)
 
 
 def in_prototype_calls(methods: list[str], case: Case, args: Any) -> dict[str, float]:

@@ -61,31 +61,35 @@ def minimise(gram: Tensor, mixes: Tensor, labels: Tensor) -> Tensor:
 
 
 def sgd_step(
-    cosine: bool, state: Tensor, velocity: Tensor, batch: Tensor, intake: Tensor, *given: Tensor
-) -> Tensor:
-    """Update `state` and `velocity`, and return the factor [ways, 1, E] on each way's products.
+    cosine: bool,
+    state: list[Tensor],
+    velocities: list[Tensor],
+    batch: Tensor,
+    intake: Tensor,
+    given: tuple[Tensor, ...],
+) -> tuple[list[Tensor], list[Tensor], Tensor]:
+    """Return the next state and velocities, and the factor [ways, 1, E] on each way's products.
 
-    Episodes are the last axis, so that every operation runs along them. A way's state [2n + 2] is
-    its products with the supports, its mix of them, its share of its first weights, and a gain.
+    Episodes are the last axis, so that every operation runs along them. A way's state is its
+    products with the supports, its mix of them, its share of its first weights, and its gain.
     """
-    (gram, first, lengths, labels), n = given, len(given[0])
-    products, scale = state.index_select(1, batch), state.new_ones(len(state), 1, 1)
+    (products, mixes, kept, gain), (gram, first, lengths, labels) = state, given
+    logits, scale, decay, along = products[:, batch], torch.ones_like(gain), 1e-3 * intake, 0 * gain
     if cosine:
-        squares = (state[:, :n] + state[:, -2:-1] * first).mul_(state[:, n:-2]).sum(1, True)
-        norms = squares.add_((state[:, -2:-1] * lengths).square_()).sqrt_()
-        scale = 2 * state[:, -1:] / norms
-    gradients = (products * scale).softmax(0).sub_(labels[:, batch]).mul_(intake / len(batch))
-    velocity.mul_(0.9).addcmul_(state, intake, value=1e-3)
+        squares = (torch.addcmul(products, kept, first) * mixes).sum(1, keepdim=True)
+        norms = (squares + (kept * lengths).square()).sqrt()
+        scale = 2 * gain / norms
+    gradients = ((logits * scale).softmax(0) - labels[:, batch]) * (intake / len(batch))
     if cosine:
-        along = (gradients * products).sum(1, keepdim=True).div_(norms)
-        velocity[:, -1:].add_(along, alpha=2)
-        velocity[:, :-1].addcmul_(state[:, :-1], along * scale / norms, value=-1)
-        gradients *= scale
-    for place, row in enumerate(gram.index_select(0, batch)):
-        velocity[:, :n].addcmul_(gradients[:, place, None], row)
-    velocity[:, n:-2].index_add_(1, batch, gradients)
-    state.sub_(velocity, alpha=0.01)
-    return scale
+        along = (gradients * logits).sum(1, keepdim=True) / norms
+        decay, gradients = decay - along * scale / norms, gradients * scale
+    pushes = [decay * products, decay * mixes, decay * kept, 1e-3 * intake * gain + 2 * along]
+    rows, picks = gram[batch], identity(len(gram), gram)[batch, :, None]
+    for place in range(len(batch)):
+        pushes[0] = pushes[0].addcmul_(gradients[:, place, None], rows[place])
+        pushes[1] = pushes[1].addcmul_(gradients[:, place, None], picks[place])
+    velocities = [push.add_(old, alpha=0.9) for push, old in zip(pushes, velocities, strict=True)]
+    return [x.sub(v, alpha=0.01) for x, v in zip(state, velocities, strict=True)], velocities, scale
 
 
 def by_sgd(
@@ -94,7 +98,7 @@ def by_sgd(
     query: Tensor,
     ways: int,
     shots: Sequence[int],
-    step: Callable[..., Tensor] = sgd_step,
+    step: Callable[..., tuple[list[Tensor], list[Tensor], Tensor]] = sgd_step,
 ) -> Tensor:
     """Baseline and Baseline++. A way's weights are a mix of the supports and its first weights."""
     episodes, _, dim = support.shape
@@ -106,12 +110,14 @@ def by_sgd(
         n, intakes = k * ways, [whole.new_tensor(1.0), whole.new_tensor(0.1)]
         parts = whole[:, :n, :n], products[..., :n], start.norm(dim=2, keepdim=True)
         gram, first, lengths = (x.movedim(0, -1).contiguous() for x in parts)
-        state = torch.cat([first, 0 * first, torch.ones_like(lengths), lengths], 1)
-        velocity, given = 0 * state, (gram, first, lengths, one_hot(ways, k, gram)[..., None])
+        given = gram, first, lengths, one_hot(ways, k, gram)[..., None]
+        state = [first.clone(), 0 * first, torch.ones_like(lengths), lengths.clone()]
+        velocities = [0 * x for x in state]
         batches = (x for _ in range(100) for x in torch.randperm(n, device=gram.device).split(4))
-        for count, batch in enumerate(batches):  # the first step fills the momentum undamped
-            scale = step(cosine, state, velocity, batch.clone(), intakes[count > 0], *given)
-        mixes, kept, scale = (x.movedim(-1, 0) for x in (state[:, n:-2], state[:, -2:-1], scale))
+        for count, batch in enumerate(batches):
+            intake = intakes[count > 0]  # the first step fills the momentum undamped
+            state, velocities, scale = step(cosine, state, velocities, batch.clone(), intake, given)
+        mixes, kept, scale = (x.movedim(-1, 0) for x in (*state[1:3], scale))
         weights = torch.baddbmm(kept * start, mixes, support[:, :n]) * scale
         scores.append(torch.baddbmm(mixes.sum(2, keepdim=True) * (not cosine), weights, query.mT))
     return torch.stack(scores, 1)

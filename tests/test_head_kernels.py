@@ -262,6 +262,7 @@ def test_a_padded_episode_with_too_many_supports_is_declined_alone():
     [
         ("ridge", 150, (20,), 384),
         ("ridge", 5, (100,), 16),
+        ("logistic", 77, (5,), 384),
         ("knn(k=6)", 5, (1, 5), 64),
         ("episode-lda", 20, (5,), 8),
         ("episode-lda(shrinkage=1e-6)", 5, (5,), 64),

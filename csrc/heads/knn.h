@@ -67,12 +67,12 @@ class NearestNeighbours : public Stage<R> {
       for (int64_t i = way * k; i < (way + 1) * k; ++i) {
         const Pack<R> distance = by_way.pack(i, at);
         sure += distance < inside ? one : zero;
-        unsure = (distance < inside) | (distance > outside) ? unsure : one;
+        unsure = ((distance < inside) | (distance > outside)) ? unsure : one;
       }
       left -= votes.pack(way, at) = sure, contenders += borderline[way] = unsure;
     }
     for (int64_t way = 0; way < ways; ++way) votes.pack(way, at) += left * borderline[way];
-    pack_at(episode.errors + at) = (contenders <= 1) & (error < far) ? -one : far;
+    pack_at(episode.errors + at) = ((contenders <= 1) & (error < far)) ? -one : far;
   }
 
   const int64_t k_;

@@ -32,7 +32,7 @@ _ARGUMENTS = {
 }
 _ALL, _GRAM, _CROSS = range(3)  # `Needs` in the same file
 _LINEAR = {"episode-lda", "episode-est", "prototype", "ridge", "logistic", "whitened-prototype"}
-_MOST_WAYS = {"episode-lda": 64, "episode-est": 64, "logistic": 100}
+_MOST_WAYS = {"episode-lda": 64, "episode-est": 64}  # past which LAPACK does their algebra faster
 
 
 def plan(instruction_set: str, steps: tuple[Step, ...], work: Workload, dim: int) -> Plan | None:
@@ -112,7 +112,9 @@ def _most_supports(steps: tuple[Step, ...], work: Workload, dim: int) -> int:
     most = 256 if work.outliers else 512
     if first in _LINEAR and work.ways * work.queries > 4096:
         most = 128
-    return most if first == "logistic" else min(most, max(160, 4 * dim))
+    if steps[-1].kind == "logistic":  # csrc/regression/ takes the larger problems
+        most = min(most, 12_500 // work.ways)
+    return min(most, max(160, 4 * dim))
 
 
 def _may_centre(steps: tuple[Step, ...]) -> bool:
