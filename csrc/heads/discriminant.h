@@ -1,9 +1,14 @@
 // Linear discriminants, and with them `episode-whiten` before `prototype` as one linear head.
 
-// The weight of support i in a way's mean less the mean of all supports.
+// Writes each way's mean, less the mean of all supports, as mixes [supports, ways] of the supports.
+// In `out`, supports are `row_step` apart and ways `way_step`.
 template <class R>
-FASTPROTO_INLINE R offset_weight(const Episode<R>& episode, int64_t way, int64_t i) {
-  return (episode.labels[i] == way ? 1 / episode.counts[way] : 0) - R{1} / episode.supports;
+inline void write_offsets(const Episode<R>& episode, R* out, int64_t row_step, int64_t way_step) {
+  const R share = R{1} / episode.supports;
+  for (int64_t i = 0; i < episode.supports; ++i, out += row_step) {
+    for (int64_t way = 0; way < episode.ways; ++way) out[way * way_step] = -share;
+    out[episode.labels[i] * way_step] = 1 / episode.counts[episode.labels[i]] - share;
+  }
 }
 
 // l (W + l)^-1 H, for the scatter W within classes, its ridge l and the centred class means H.
@@ -20,9 +25,7 @@ class Discriminants {
 
   bool solve(const Episode<R>& episode, R shrinkage, bool balanced) {
     const int64_t supports = episode.supports, ways = episode.ways;
-    for (int64_t i = 0; i < supports; ++i) {
-      for (int64_t way = 0; way < ways; ++way) mixes[i][way] = offset_weight(episode, way, i);
-    }
+    write_offsets(episode, mixes.data, mixes.stride, 1);
     multiply<R>(episode.gram().plain(), mixes, to_means, supports, supports, ways);
     contrasts_.define(episode, balanced);
     contrasts_.take(episode.gram(), supports, of_gram_);

@@ -39,9 +39,7 @@ class Est : public Stage<R> {
  private:
   // Writes A as a form on the supports' products, and the centred class means into `next_`.
   void form_scatter(const Episode<R>& episode) {
-    for (int64_t way = 0; way <= count_; ++way) {
-      for (int64_t i = 0; i < supports_; ++i) next_[way][i] = offset_weight(episode, way, i);
-    }
+    write_offsets(episode, next_.data, 1, next_.stride);
     multiply<R>(next_.transposed(), next_, scatter_, supports_, count_ + 1, supports_);
     for (int64_t i = 0; i < supports_; ++i) {
       const R weight = rho_ / episode.counts[episode.labels[i]], mean = R{1} / supports_;
