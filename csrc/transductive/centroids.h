@@ -30,6 +30,10 @@ class Centroids {
       classes_[k].length = classes_[k].mean_length =
           sum_over(all, [&](int64_t v) { return means_[k][v] * mean_products_[k][v]; });
       std::copy_n(mean_products_[k], vectors_, products_[k]);
+      if (free.end < end) continue;
+      // Free supports get no anchor, which could grow against their mixes and cancel them.
+      classes_[k].anchor = 0;
+      std::copy_n(means_[k], all, mixes_[k]);
     }
   }
 
@@ -88,11 +92,20 @@ class Centroids {
     }
   }
 
-  // w_k . a, from each row's product with a
+  // w_k . a, from each row's product with a, where all the rows are free
   float product_with(int64_t k, const Floats* row_products) const {
-    return sum_over(vectors_in(view_.all.end), [&](int64_t v) {
-      return (classes_[k].anchor * means_[k][v] + mixes_[k][v]) * row_products[v];
-    });
+    return sum_over(vectors_, [&](int64_t v) { return mixes_[k][v] * row_products[v]; });
+  }
+
+  // The largest length of a mix, which multiplies the rounding error of its products.
+  float longest_mix() const {
+    float longest = 0;
+    for (int64_t k = 0; k < ways_; ++k) {
+      const float square =
+          sum_over(vectors_, [&](int64_t v) { return mixes_[k][v] * mixes_[k][v]; });
+      longest = std::max(longest, square);
+    }
+    return std::sqrt(longest);
   }
 
   float shots(int64_t k) const { return classes_[k].shots; }

@@ -27,7 +27,11 @@ class Products {
     if (std::max(from.end, to) <= gram_rows_) {
       mix(mixes, count, from, gram_, to, out);
     } else {
-      mix(mixes, count, from, episode_.rows, dim_, mixed_);
+      if (count > 1 && has_one_class_a_row(mixes, from)) {
+        add_up_classes(mixes, from);
+      } else {
+        mix(mixes, count, from, episode_.rows, dim_, mixed_);
+      }
       of_points(mixed_, count, to, out);
     }
   }
@@ -58,6 +62,30 @@ class Products {
       if (cost(held) < cost(best)) best = held;
     }
     return best;
+  }
+
+  // As class means and BD-CSPN's centroids do, whose product with the rows is mostly of zeros.
+  bool has_one_class_a_row(const PackMatrix& mixes, Range from) const {
+    for (int64_t v = from.begin / kLanes; v < vectors_in(from.end); ++v) {
+      Ints classes = {};
+      for (int64_t k = 0; k < ways_; ++k) classes -= mixes[k][v] != 0;
+      if (any_lane(classes > 1)) return false;
+    }
+    return true;
+  }
+
+  void add_up_classes(const PackMatrix& mixes, Range from) {
+    const int64_t vectors = vectors_;
+    for (int64_t k = 0; k < ways_; ++k) {
+      Floats* sum = mixed_[k];
+      std::fill_n(sum, vectors, Floats{});
+      for (int64_t i = from.begin; i < from.end; ++i) {
+        const float weight = mixes.scalars(k)[i];
+        if (weight == 0) continue;
+        const Floats* row = episode_.rows[i];
+        for (int64_t v = 0; v < vectors; ++v) sum[v] += weight * row[v];
+      }
+    }
   }
 
   void pack_panels() {

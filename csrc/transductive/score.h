@@ -44,7 +44,7 @@ class EpisodeScorer {
     };
     near_tie_.assign(count, 3e-5f);  // well above a logit's rounding error
     const int64_t near_ties = left_by(near_tie_.scalars());
-    if (near_ties && (20 * near_ties > count || left_by(nullptr))) {
+    if (work_.has_lost_digits || 20 * near_ties > count || (near_ties && left_by(nullptr))) {
       job_.loss[shot * job_.episodes + episode] = std::numeric_limits<double>::quiet_NaN();
     }
   }

@@ -35,7 +35,8 @@ struct Workspace {
   View view;
   Centroids centroids;
   Softmax softmax;
-  PackMatrix logits, weights;  // [ways, rows]
+  PackMatrix logits, weights;    // [ways, rows]
+  bool has_lost_digits = false;  // so that the logits are not to be trusted
 };
 
 // How a head scores one shot count. Each specialisation has the members

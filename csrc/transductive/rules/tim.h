@@ -26,20 +26,24 @@ class Rule<TIM> : public RuleBase<TIM> {
     for (int64_t step = 0; step < head.steps; ++step) {
       work.softmax(work.logits, view.all.end, work.weights);
       find_targets();
-      // w <- (sum r t z + sum r p (w - z)) / sum r t. The supports' t, their labels, give their
-      // mean.
+      // w <- (sum r t z + sum r p (w - z)) / sum r t, where a support's t is its label
       centroids.move(work.weights, [&](int64_t k) {
-        Floats *p = work.weights[k], *sharp = sharp_[k], target_mass = {}, predicted_mass = {};
+        const Floats *sharp = sharp_[k], *mean = centroids.means()[k];
+        Floats *p = work.weights[k], target_mass = {}, predicted_mass = {};
         const float by_class = by_class_.scalars()[k], labelled = of_support * centroids.shots(k);
         for (int64_t v = 0; v < vectors; ++v) {
-          const Floats target = sharp[v] * by_class * by_row_[v], predicted = r_[v] * p[v];
+          const Floats target = sharp[v] * by_class * by_row_[v] + labelled * mean[v];
+          const Floats predicted = r_[v] * p[v];
           target_mass += target, predicted_mass += predicted, p[v] = target - predicted;
         }
-        const float rate = 1 / (labelled + sum_lanes(target_mass));
-        return Centroids::Step{rate * sum_lanes(predicted_mass), rate * labelled, rate};
+        const float rate = 1 / sum_lanes(target_mass);
+        return Centroids::Step{rate * sum_lanes(predicted_mass), 0, rate};
       });
       centroids.closeness(head.tau / 2, work.logits);
     }
+    // A step may multiply a centroid by more than 1. Where the rows are linearly dependent, the
+    // part of its mix that sums to nothing then grows unchecked.
+    work.has_lost_digits = centroids.longest_mix() > 100;
   }
 
  private:
