@@ -63,9 +63,8 @@ class QueryScorer {
       rows_[i] = batch_.query.row<T>(episode, numbers[std::min(i, left - 1)]);
     }
     if constexpr (kExpanded) {
-      product_.multiply(rows_, ceil_div(count, kLanes), saved_.centre,
-                        reinterpret_cast<const Floats*>(saved_.means), width_ / kLanes,
-                        rows_ + group_, ahead);
+      product_.multiply(rows_, count, saved_.centre, reinterpret_cast<const Floats*>(saved_.means),
+                        width_ / kLanes, rows_ + group_, ahead);
     }
     // Step by step over the group, so that one query's latency hides behind the next one's work.
     auto values = [&](int64_t i) { return saved_.values + numbers[i] * padded_; };
