@@ -10,7 +10,7 @@ from scipy.special import log_softmax
 from sklearn.linear_model import LogisticRegression
 
 import fastproto as fp
-from fastproto.kernels import backend_for
+from fastproto.kernels import LinearHeads, backend_for
 from fastproto.kernels.cpp import INSTRUCTION_SETS
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
@@ -93,16 +93,33 @@ def test_linear_heads(draw):
     weight[:, :, -1], bias[:, :, -1] = weight[:, :, 0], bias[:, :, 0] + 1e-9  # float32 sees a tie
     centre = pool[:1].double().expand(episodes, -1)
     predictions = torch.empty(*query.shape, shots, dtype=torch.int32)
-    correct, loss = backend_for(pool.device).score_linear(
-        pool, query, torch.from_numpy(weight), torch.from_numpy(bias), centre, predictions
-    )
+    heads = LinearHeads(torch.from_numpy(weight), torch.from_numpy(bias), centre, draw.seed % 2 / 8)
+    correct, loss = backend_for(pool.device).score_linear(pool, query, heads, predictions)
     rows = (pool[query].double() - centre[0]).numpy()
+    if heads.length_offset:
+        rows /= np.linalg.norm(rows, axis=3, keepdims=True) + heads.length_offset
     logits = np.einsum("ewqd,eskd->ewqsk", rows, weight) + bias[:, None, None]
     filled, truth = query.numpy() >= 0, np.arange(ways)[:, None, None]
     assert_array_equal(predictions[filled], logits.argmax(4)[filled])
     assert_array_equal(correct.T, ((logits.argmax(4) == truth) & filled[..., None]).sum((1, 2)))
     own = np.take_along_axis(log_softmax(logits, 4), truth[None, ..., None], 4)[..., 0]
     assert_allclose(loss.T, -(own * filled[..., None]).sum((1, 2)), rtol=1e-5, atol=1e-5)
+
+
+def test_products_and_mixtures_of_supports(draw):
+    episodes, count, columns, dim = (draw.size(1, most) for most in (5, 160, 20, 300))
+    given = torch.from_numpy(draw.rng.normal(size=(episodes, count, dim))).to(draw.dtype)
+    rows, backend = given.double().numpy(), backend_for(given.device)
+    directions, mixes = (draw.rng.normal(size=(episodes, columns, n)) for n in (dim, count))
+    for found, expected in [
+        (backend.multiply_supports(given, None), np.einsum("esd,etd->est", rows, rows)),
+        (
+            backend.multiply_supports(given, torch.from_numpy(directions)),
+            np.einsum("esd,ecd->esc", rows, directions),
+        ),
+        (backend.mix_supports(given, torch.from_numpy(mixes)), mixes @ rows),
+    ]:
+        assert_allclose(found, expected, rtol=1e-12, atol=1e-12)
 
 
 def test_softmax_regression(draw):
@@ -165,3 +182,13 @@ def test_the_loss(draw):
     for got, want in zip(*outputs, strict=True):
         rounding = torch.finfo(got.dtype).eps
         assert_allclose(got.double(), want, rtol=rounding, atol=2e-5 * want.abs().max().item())
+
+
+def test_logits_whose_prototypes_outgrow_the_cache(draw):
+    """Several panels of queries then share each run of prototypes."""
+    ways, queries, dim = draw.size(260, 400), draw.size(20, 200), draw.size(520, 800)
+    means, query = (
+        torch.from_numpy(draw.rng.normal(size=(n, dim))).float() for n in (ways, queries)
+    )
+    logits = fp.prototypical_logits(means, torch.arange(ways), query, ways=ways)
+    assert_allclose(logits, -cdist(query, means, "sqeuclidean"), rtol=1e-5)

@@ -96,9 +96,15 @@ void hash_rows(const Kernels& kernels, const Table& table, Address multipliers, 
 }
 
 void score_linear(const Kernels& kernels, const ScoreJob& job, Address weight, Address bias,
-                  Address centre, int64_t part_slots, int threads) {
-  kernels.score_linear(job, {at<double>(weight), at<double>(bias), at<double>(centre), part_slots},
-                       threads);
+                  Address centre, double length_offset, int64_t part_slots, int threads) {
+  kernels.score_linear(
+      job, {at<double>(weight), at<double>(bias), at<double>(centre), length_offset, part_slots},
+      threads);
+}
+
+SpanJob make_span_job(const Table& table, int64_t episodes, Address given, int64_t count,
+                      Address output) {
+  return {table, episodes, table.rows / episodes, at<double>(given), count, at<double>(output)};
 }
 
 void train_heads(const Kernels& kernels, Address features, Address weights, Address order,
@@ -118,9 +124,12 @@ PYBIND11_MODULE(_core, module) {
   py::class_<Table>(module, "Table").def(py::init(&make_table));
   py::class_<Classes>(module, "Classes").def(py::init(&make_classes));
   py::class_<ScoreJob>(module, "ScoreJob").def(py::init(&make_score_job));
+  py::class_<SpanJob>(module, "SpanJob").def(py::init(&make_span_job));
   py::class_<Kernels>(module, "Kernels", py::module_local())
       .def_readonly("name", &Kernels::name)
       .def("score_episodes", run<&Kernels::score_episodes, ScoreJob>, WithoutGil())
+      .def("multiply_supports", run<&Kernels::multiply_supports, SpanJob>, WithoutGil())
+      .def("mix_supports", run<&Kernels::mix_supports, SpanJob>, WithoutGil())
       .def("score_by_table", score_by_table, WithoutGil())
       .def("forward", forward, WithoutGil())
       .def("backward", backward, WithoutGil())

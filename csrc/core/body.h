@@ -18,10 +18,13 @@
 #include "backward.h"
 #include "project.h"
 #include "linear.h"
+#include "span.h"
 #include "tabulate.h"
 #include "descent.h"
 
 constexpr Kernels kernels_named(const char* name) {
-  return {name,           score_episodes, score_by_table, forward,      backward,   peak_magnitude,
-          add_class_sums, add_scatter,    hash_rows,      score_linear, train_heads};
+  return {name,       score_episodes, score_by_table,    forward,
+          backward,   peak_magnitude, add_class_sums,    add_scatter,
+          hash_rows,  score_linear,   multiply_supports, mix_supports,
+          train_heads};
 }

@@ -28,7 +28,16 @@ struct LinearJob {
   const double* weight;  // [episodes, shots, ways, dim]
   const double* bias;    // [episodes, shots, ways], the logits at the centre
   const double* centre;  // [episodes, dim], exact in the type in which rows are centred
+  double length_offset;  // if positive, products are divided by |q - centre| plus it
   int64_t part_slots;    // query slots for a thread to take; totals are [parts, shots, episodes]
+};
+
+struct SpanJob {
+  Table table;  // [episodes * rows, dim]
+  int64_t episodes, rows;
+  const double* given;  // `count` rows for each episode
+  int64_t count;
+  double* output;
 };
 
 struct DescentJob {
@@ -52,6 +61,8 @@ struct Kernels {
   void (*add_scatter)(const ScatterJob&, int threads);
   void (*hash_rows)(const Table&, const uint32_t* multipliers, uint64_t* hashes, int threads);
   void (*score_linear)(const ScoreJob&, const LinearJob&, int threads);
+  void (*multiply_supports)(const SpanJob&, int threads);
+  void (*mix_supports)(const SpanJob&, int threads);
   void (*train_heads)(const DescentJob&, int threads);
 };
 

@@ -13,12 +13,17 @@ class LinearRescorer : public Deferred {
       wide_.resize(dim);
       for (int64_t i = 0; i < dim; ++i) wide_[i] = -centre[i];
       add_exactly(job_.pool.row<T>(row), dim, wide_.data());
+      double divisor = 1;
+      if (heads_.length_offset > 0) {
+        const double squares = std::inner_product(wide_.begin(), wide_.end(), wide_.begin(), 0.0);
+        divisor = std::sqrt(squares) + heads_.length_offset;
+      }
       for (int64_t way = 0; way < job_.ways; ++way) {
         const double *query = wide_.data(), *weight = heads_.weight + (first + way) * dim;
         double total = 0;
 #pragma omp simd reduction(+ : total)
         for (int64_t i = 0; i < dim; ++i) total += query[i] * weight[i];
-        scores[way] = -(total + heads_.bias[first + way]);
+        scores[way] = -(total / divisor + heads_.bias[first + way]);
       }
     });
   }
@@ -60,6 +65,11 @@ class LinearScorer {
       for (int64_t panel = 0; panel < panels; ++panel, first += kLanes) {
         Floats sizes = product_.lengths(panel);
         for (int lane = 0; lane < kLanes; ++lane) sizes[lane] = std::sqrt(sizes[lane]) + 1e-18f;
+        if (heads_.length_offset > 0) {
+          const Floats scales = 1 / (sizes + float(heads_.length_offset));
+          for (int64_t i = 0; i < columns_; ++i) product_.products(panel)[i] *= scales;
+          sizes *= scales;
+        }
         // A logit has no squared lengths that could cancel, which an infinite distance says.
         judge_.add({product_.products(panel), sizes * longest_, splat(kInfinity),
                     load<Ints>(labels_ + first), slots_ + first,

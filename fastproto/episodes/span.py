@@ -5,6 +5,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from fastproto.kernels import backend_for
+
 
 def gram_coordinates(gram: Tensor) -> Tensor:
     """Return lower-triangular rows [E, n, n] with the products `gram`, which is overwritten."""
@@ -15,26 +17,29 @@ def gram_coordinates(gram: Tensor) -> Tensor:
 
 
 class Span:
-    """An orthonormal basis for each episode's `rows` [E, n, d], of float64."""
+    """An orthonormal basis for each episode's `rows` [E, n, d]. All that it returns is float64."""
 
     def __init__(self, rows: Tensor) -> None:
         self._rows, self._is_whole_space = rows, rows.shape[1] + 1 >= rows.shape[2]
+        self._backend = backend_for(rows.device)
 
     @cached_property
     def coordinates(self) -> Tensor:
         """The rows' own, [E, n, about min(n, d)]."""
-        return self._rows if self._is_whole_space else gram_coordinates(self._rows @ self._rows.mT)
+        if self._is_whole_space:
+            return self._rows.double()
+        return gram_coordinates(self._backend.multiply_supports(self._rows, None))
 
     def lift(self, vectors: Tensor) -> Tensor:
         """Return the directions [E, c, d] whose coordinates are `vectors`."""
         if self._is_whole_space:
             return vectors
         mixes = torch.linalg.solve_triangular(self.coordinates, vectors, upper=False, left=False)
-        return mixes @ self._rows
+        return self._backend.mix_supports(self._rows, mixes)
 
     def lower(self, directions: Tensor) -> Tensor:
         """Return the coordinates of the part of `directions` [E, c, d] within the span."""
         if self._is_whole_space:
             return directions
-        products = directions @ self._rows.mT
+        products = self._backend.multiply_supports(self._rows, directions).mT
         return torch.linalg.solve_triangular(self.coordinates.mT, products, upper=True, left=False)

@@ -50,11 +50,17 @@ class LinearHead(Head):
 
     Attributes:
         widens_supports: whether `fit` takes float32 supports to float64 itself, sparing a copy.
+        length_offset: if positive, queries are divided by their length plus it, and `centre` is 0.
     """
 
     widens_supports: bool = False
+    length_offset: float = 0
 
     def logits(self, state: State, query: Tensor) -> Tensor:
+        if self.length_offset:
+            query = query / (
+                torch.linalg.vector_norm(query, dim=2, keepdim=True) + self.length_offset
+            )
         return (query - state["centre"]) @ state["weight"].mT + state["bias"]
 
 

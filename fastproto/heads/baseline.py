@@ -6,7 +6,7 @@ from torch.nn.functional import pad
 
 from fastproto.episodes.rows import Draws, State, Support
 from fastproto.episodes.span import Span
-from fastproto.heads.base import Head, LinearHead
+from fastproto.heads.base import LinearHead
 from fastproto.kernels import backend_for
 from fastproto.kernels.reference_descent import Descent
 from fastproto.kernels.splitmix import random_word
@@ -65,7 +65,7 @@ def _train(support: Support, epochs: int, features: Tensor, start: Tensor, scale
 class Baseline(LinearHead):
     """A linear layer with a bias, trained by SGD in batches of four for `epochs` epochs."""
 
-    kind = "baseline"
+    kind, widens_supports = "baseline", True
 
     def __init__(self, epochs: int = 100) -> None:
         self.epochs = whole_number("epochs", epochs)
@@ -78,14 +78,14 @@ class Baseline(LinearHead):
         weights = _train(support, self.epochs, features, weights, 0.0)
         trained, bias, kept, _ = weights.tensor_split([-3, -2, -1], 2)
         weight = span.lift(trained - kept * inside) + kept * start[..., :-1]
-        centre = support.centre
+        centre = support.features[:, :1].double()
         return {"centre": centre, "weight": weight, "bias": bias.mT + centre @ weight.mT}
 
 
-class BaselinePlusPlus(Head):
+class BaselinePlusPlus(LinearHead):
     """Scaled cosines to weight-normalised class vectors, trained as `Baseline` is."""
 
-    kind = "baseline++"
+    kind, widens_supports, length_offset = "baseline++", True, 1e-5
 
     def __init__(self, epochs: int = 100) -> None:
         self.epochs = whole_number("epochs", epochs)
@@ -94,18 +94,16 @@ class BaselinePlusPlus(Head):
         span, start = Span(support.features), initial_weights(support)[..., :-1]
         inside, length = span.lower(start), start.norm(dim=2, keepdim=True)
         rest = (length.square() - inside.square().sum(2, keepdim=True)).clamp(min=1e-20).sqrt()
-        features = pad(span.coordinates / _lengths(span.coordinates), (0, 1))
+        features = pad(
+            span.coordinates / (span.coordinates.norm(dim=2, keepdim=True) + self.length_offset),
+            (0, 1),
+        )
         scale = 2.0 if support.ways <= 200 else 10.0
         weights = _train(
             support, self.epochs, features, torch.cat([inside, rest, length], 2), scale
         )
         vectors, kept = weights[..., :-1], weights[..., -2:-1] / rest
         weight = span.lift(vectors[..., :-1] - kept * inside) + kept * start
-        return {"weight": weight * (scale * weights[..., -1:] / vectors.norm(dim=2, keepdim=True))}
-
-    def logits(self, state: State, query: Tensor) -> Tensor:
-        return query @ state["weight"].mT / _lengths(query)
-
-
-def _lengths(rows: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(rows, dim=2, keepdim=True) + 1e-5
+        weight *= scale * weights[..., -1:] / vectors.norm(dim=2, keepdim=True)
+        centre, bias = torch.zeros_like(weight[:, :1]), torch.zeros_like(weight.mT[:, :1])
+        return {"centre": centre, "weight": weight, "bias": bias}

@@ -6,13 +6,22 @@ from importlib.util import find_spec
 
 import torch
 
-from fastproto.kernels.operands import Centres, ClassTensors, Plan, Step, Table, Workload
+from fastproto.kernels.operands import (
+    Centres,
+    ClassTensors,
+    LinearHeads,
+    Plan,
+    Step,
+    Table,
+    Workload,
+)
 from fastproto.kernels.reference import Backend
 
 __all__ = [
     "Backend",
     "Centres",
     "ClassTensors",
+    "LinearHeads",
     "Plan",
     "Step",
     "Table",

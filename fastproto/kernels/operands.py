@@ -38,6 +38,15 @@ class CentredSums(NamedTuple):
     scatter: Tensor  # [E, D, D], of which only the lower triangle need be whole
 
 
+class LinearHeads(NamedTuple):
+    """Each episode's logits (q - centre) . weight + bias at every shot, in float64."""
+
+    weight: Tensor  # [E, shots, ways, D]
+    bias: Tensor  # [E, shots, ways]
+    centre: Tensor  # [E, D], exact in the queries' type
+    length_offset: float = 0  # if positive, the product is divided by |q - centre| plus it
+
+
 class Workload(NamedTuple):
     """A whole call's episodes. Each way takes its rows from one class of each set."""
 

@@ -14,6 +14,7 @@ from fastproto.kernels.operands import (
     Centres,
     ClassTensors,
     Gradients,
+    LinearHeads,
     Plan,
     Step,
     Table,
@@ -112,6 +113,17 @@ class Backend:
         bits = rows.float().contiguous().view(torch.int32).long()
         return bits.bitwise_and_(2**32 - 1).mul_(multipliers).sum(1)
 
+    def multiply_supports(self, rows: Tensor, directions: Tensor | None) -> Tensor:
+        """Return the float64 products [E, S, c] of `rows` [E, S, D], of any floating type, with
+        `directions` [E, c, D], or else with themselves.
+        """
+        rows = rows.double()
+        return rows @ (rows if directions is None else directions).mT
+
+    def mix_supports(self, rows: Tensor, mixes: Tensor) -> Tensor:
+        """Return the float64 `mixes` [E, c, S] times those rows."""
+        return mixes @ rows.double()
+
     def episode_products(
         self, table: Tensor, pool: Tensor, support: Tensor, query: Tensor, centred: bool
     ) -> tuple[Tensor, Tensor]:
@@ -142,17 +154,12 @@ class Backend:
         self,
         pool: Tensor,
         query: Tensor,
-        weight: Tensor,
-        bias: Tensor,
-        centre: Tensor,
+        heads: LinearHeads,
         predictions: Tensor | None = None,
         truth: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """`score_episodes` for the logits (q - centre) . weight + bias.
-
-        `weight` [E, shots, ways, D], `bias` [E, shots, ways] and `centre` [E, D] are float64, and
-        each centre is exact in the pool's type.
-        """
+        """`score_episodes`, for linear heads."""
+        weight, bias, centre, length_offset = heads
         (episodes, shots, ways, dim), indices = weight.shape, query.flatten(1)
         labels = _labels(query, truth)
         correct, loss = indices.new_zeros(episodes, shots), bias.new_zeros(episodes, shots)
@@ -160,6 +167,8 @@ class Backend:
         for first in range(0, labels.shape[1], step):
             part = slice(first, first + step)
             rows, present = pool[indices[:, part]] - centre[:, None], indices[:, part, None] >= 0
+            if length_offset:
+                rows /= rows.norm(dim=2, keepdim=True) + length_offset
             logits = (rows @ weight.flatten(1, 2).mT).unflatten(2, (shots, ways)) + bias[:, None]
             chosen, own = logits.max(3).indices, labels[:, part, None].expand(-1, -1, shots)
             correct += ((chosen == own) & present).sum(1)

@@ -10,7 +10,7 @@ from fastproto.data.inputs import Banks
 from fastproto.episodes.batch import EpisodeBatch, Scores
 from fastproto.episodes.rows import Draws, State, Support
 from fastproto.heads import Head, LinearHead
-from fastproto.kernels import Workload, backend_for
+from fastproto.kernels import LinearHeads, Workload, backend_for
 from fastproto.kernels.splitmix import random_word
 from fastproto.methods.gather import Packed, Rows, gather, in_span, in_support_span
 from fastproto.methods.tally import Some, Tally
@@ -50,6 +50,13 @@ class Sweep:
     def episode_bytes(self, supports: int, queries: int) -> int:
         """Return about how much memory one episode takes, with its queries all at once."""
         ways, width = self._work.ways, self._width(supports, queries)
+        if (
+            self._is_linear
+            and self._table.is_cpu
+            and not self._work.outliers
+            and width == self._table.shape[1]
+        ):
+            queries = 0  # the kernel reads them in place
         fitting = 4 * supports * (width + ways) + 3 * min(supports, 4096) ** 2
         states = len(self._work.shots) * ways * width
         across = supports + queries * self._head.transductive
@@ -170,17 +177,16 @@ class Sweep:
     def _score_linear(self, batch: EpisodeBatch, support: Packed) -> Scores:
         """Fit every shot, and then score them all in one pass over the queries."""
         rows, (ways, shots) = self._gather(batch, support, None), self._work[1:3]
-        centre = rows.support[:, 0].double()
+        offset = getattr(self._head, "length_offset", 0)
+        centre = rows.support[:, 0].double() * (not offset)
         weight = centre.new_empty(len(batch.query), len(shots), ways, self._table.shape[1])
         bias = weight.new_empty(weight.shape[:3])
         for shot, some, state in self._fit(batch, support, rows, None):
             weight[some, shot] = state["weight"]
             bias[some, shot] = self._head.logits(state, centre[some, None])[:, 0]
         predictions = batch.new_predictions(len(shots)) if self._work.predict else None
-        backend = backend_for(weight.device)
-        totals = backend.score_linear(
-            self._pool, batch.query, weight, bias, centre, predictions, batch.truth
-        )
+        backend, heads = backend_for(weight.device), LinearHeads(weight, bias, centre, offset)
+        totals = backend.score_linear(self._pool, batch.query, heads, predictions, batch.truth)
         return Scores(*totals, predictions)
 
 

@@ -1,6 +1,7 @@
 """Calls into the C++ kernels of csrc/."""
 
 import functools
+from collections.abc import Callable
 
 import torch  # before the extension, which then shares torch's OpenMP runtime
 from torch import Tensor
@@ -15,6 +16,7 @@ from fastproto.kernels.operands import (
     Centres,
     ClassTensors,
     Gradients,
+    LinearHeads,
     Plan,
     Step,
     Table,
@@ -25,6 +27,7 @@ from fastproto.kernels.reference_descent import Descent
 
 INSTRUCTION_SETS = {kernels.name: kernels for kernels in _core.instruction_sets()}
 _LARGE_SCATTER = 2**22  # multiply-adds, from which a call for each episode beats batched BLAS
+_MOST_SUPPORTS = 128  # past which one episode outgrows the caches, and BLAS does better
 _PART_SLOTS = 1024  # of an episode's queries for one thread; fixed, so that sums are too
 
 
@@ -94,6 +97,19 @@ class CppBackend(LossKernels):
         )
         return totals
 
+    def multiply_supports(self, rows: Tensor, directions: Tensor | None) -> Tensor:
+        if (count := rows.shape[1]) > _MOST_SUPPORTS:
+            return super().multiply_supports(rows, directions)
+        shape = count, count if directions is None else directions.shape[1]
+        return _over_supports(self._kernels.multiply_supports, rows, directions, shape)
+
+    def mix_supports(self, rows: Tensor, mixes: Tensor) -> Tensor:
+        if rows.shape[1] > _MOST_SUPPORTS:
+            return super().mix_supports(rows, mixes)
+        return _over_supports(
+            self._kernels.mix_supports, rows, mixes, (mixes.shape[1], rows.shape[2])
+        )
+
     def solve_softmax(
         self, rows: Tensor, labels: Tensor, penalty: float, start: Tensor
     ) -> tuple[Tensor, bool]:
@@ -105,21 +121,21 @@ class CppBackend(LossKernels):
         self,
         pool: Tensor,
         query: Tensor,
-        weight: Tensor,
-        bias: Tensor,
-        centre: Tensor,
+        heads: LinearHeads,
         predictions: Tensor | None = None,
         truth: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        table, shots = Table(pool, 0), weight.shape[1]
-        parts, heads = (
+        table, shots, parts = (
+            Table(pool, 0),
+            heads.weight.shape[1],
             -(-query[0].numel() // _PART_SLOTS),
-            [x.contiguous() for x in (weight, bias, centre)],
         )
         job, totals = score_job(table, table, query, query, (1,) * shots, predictions, truth, parts)
-        weights, biases, centres = map(address, heads)
-        threads = torch.get_num_threads()
-        self._kernels.score_linear(job, weights, biases, centres, _PART_SLOTS, threads)
+        weight, bias, centre = (x.contiguous() for x in heads[:3])
+        self._kernels.score_linear(
+            job, address(weight), address(bias), address(centre), heads.length_offset, _PART_SLOTS,
+            torch.get_num_threads(),
+        )  # fmt: skip
         correct, loss = (x.unflatten(0, (parts, shots)).sum(0) for x in totals)
         return correct, loss
 
@@ -189,6 +205,20 @@ class CppBackend(LossKernels):
         support, query, learned = map(address, gradients)
         threads = torch.get_num_threads()
         self._kernels.backward(flat, temperature, address(grad), support, query, learned, threads)
+
+
+def _over_supports(
+    kernel: Callable[[_core.SpanJob, int], None],
+    rows: Tensor,
+    given: Tensor | None,
+    shape: tuple[int, int],
+) -> Tensor:
+    table = rows.contiguous().flatten(0, 1)
+    output = rows.new_empty((len(rows), *shape), dtype=torch.float64)
+    given, count = (None, 0) if given is None else (given.double().contiguous(), given.shape[1])
+    job = _core.SpanJob(table_of(table), len(rows), address(given), count, address(output))
+    kernel(job, torch.get_num_threads())
+    return output
 
 
 def _typical_row(rows: Tensor, classes: ClassTensors) -> Tensor:

@@ -24,6 +24,11 @@ class ScoreJob:
         /,
     ) -> None: ...
 
+class SpanJob:
+    def __init__(
+        self, table: Table, episodes: int, given: int, count: int, output: int, /
+    ) -> None: ...
+
 class Kernels:
     @property
     def name(self) -> str: ...
@@ -62,7 +67,15 @@ class Kernels:
     ) -> None: ...
     def hash_rows(self, table: Table, multipliers: int, hashes: int, threads: int, /) -> None: ...
     def score_linear(
-        self, job: ScoreJob, weight: int, bias: int, centre: int, part_slots: int, threads: int, /
+        self,
+        job: ScoreJob,
+        weight: int,
+        bias: int,
+        centre: int,
+        length_offset: float,
+        part_slots: int,
+        threads: int,
+        /,
     ) -> None: ...
     def train_heads(
         self,
@@ -75,6 +88,8 @@ class Kernels:
         threads: int,
         /,
     ) -> None: ...
+    def multiply_supports(self, job: SpanJob, threads: int, /) -> None: ...
+    def mix_supports(self, job: SpanJob, threads: int, /) -> None: ...
     def score_episodes(self, job: ScoreJob, threads: int, /) -> None: ...
     def score_by_table(
         self, job: ScoreJob, classes: Classes, pool_classes: Classes, centre: int, threads: int, /
