@@ -15,13 +15,16 @@ from pathlib import Path
 from typing import Any
 
 import classifier
+import embedding
 import episodes
 import heads
 import loading
 import loss
+import many_ways
 import numpy as np
 import protocols
 import training
+import transductive
 import transforms
 import workflows
 from common import Contest, argument_parser, chosen, hold, show
@@ -66,12 +69,21 @@ class Draw:
 
 def features(folder: Path, args: Any) -> dict[str, Callable[[Draw], Contest]]:
     def protocol(kind: str, draw: Draw) -> Contest:
+        if kind in ("whole-pool", "skewed"):
+            return protocols.contest(kind, draw.whole_pool(), args)
         return protocols.contest(
-            kind, draw.whole_pool() if kind == "whole-pool" else draw.sweep(), args
+            kind, draw.sweep(10_000 if kind in protocols.AGAINST_TORCH else 2000), args
         )
 
     def head(name: str, draw: Draw) -> Contest:
-        return heads.contest(name, draw.one_shot_count(600), args)
+        if name in transductive.RIVALS:
+            return transductive.contest(name, draw.one_shot_count(600), args)
+        return heads.contest(
+            name, draw.one_shot_count(600) if name in heads.BY_SGD else draw.sweep(1000), args
+        )
+
+    def by_default(name: str, draw: Draw) -> Contest:
+        return workflows.comparing_by_default(draw.sweep(1000), args, has_base=name == "base")
 
     def step(call: str, draw: Draw) -> Contest:
         return loss.contest(call, draw.batch(call in loss.PEERS), args)
@@ -92,22 +104,22 @@ def features(folder: Path, args: Any) -> dict[str, Callable[[Draw], Contest]]:
         case = Case(*draw.bank(), 5, range(1, 11), 15, (100, 10_000, 30_000)[draw.place])
         return workflows.starting_cold(command, folder, case, args)
 
-    def images(call: str, draw: Draw) -> Contest:
-        side, channels = draw(22, 32, 64), (1, 3, 3)[draw.place]
-        episode = {"ways": draw(3, 12, 20), "shots": draw(1, 3, 5), "queries": draw(2, 5, 10)}
-        prepare = {
-            "protonet": functools.partial(training.training, side, channels, 2, **episode),
-            "baseline": functools.partial(training.training, side, channels, 4, method="baseline"),
-            "extract": functools.partial(training.extraction, side, channels, draw(100, 500, 1000)),
-        }
-        held = training.contest(prepare[call], args.device)
-        return held._replace(shape=f"{held.shape} of {side}x{side}x{channels}")
-
     families = [
         ("", lambda _, draw: episodes.contest(draw.sweep(), args), ["evaluate"]),
         ("", protocol, protocols.PROTOCOLS),
-        ("head-", head, heads.loops(args.device)),
+        ("head-", head, [*heads.METHODS, *transductive.RIVALS]),
+        (
+            "many-ways-",
+            lambda name, draw: many_ways.drawn_contest(name, draw, args),
+            ["ridge", "logistic"],
+        ),
         ("", lambda _, draw: workflows.comparing(draw.sweep(3000), args), ["compare"]),
+        ("compare-", by_default, ["base", "no-base"]),
+        (
+            "compare-",
+            lambda _, draw: workflows.comparing_models(draw.sweep(3000), args),
+            ["models"],
+        ),
         (
             "",
             lambda _, draw: workflows.diagnosing(draw.sweep()._replace(ways=2), args),
@@ -115,11 +127,16 @@ def features(folder: Path, args: Any) -> dict[str, Callable[[Draw], Contest]]:
         ),
         ("", step, ["loss", "logits", "prototypes", *loss.PEERS]),
         ("", lambda _, draw: workflows.sampling(draw.one_shot_count(500), args), ["sampler"]),
-        ("fit-", fit, ["class_stats", "est", "lda", "pca"]),
+        ("fit-", fit, ["class_stats", "est", "lda", "pca", "whiten"]),
         ("apply-", apply, ["l2", "center", "pca"]),
         ("classifier-", classify, classifier.CALLS),
         ("load-", load, loading.BARE),
-        ("images-", images, ["protonet", "baseline", "extract"]),
+        ("images-", lambda call, draw: training.drawn_contest(call, draw, args), training.CALLS),
+        (
+            "embed-",
+            lambda call, draw: embedding.drawn_contest(call, draw, folder, args),
+            embedding.CALLS,
+        ),
         ("cold-", cold, ["import", "evaluate", "fit", "predict"]),
     ]
     return {

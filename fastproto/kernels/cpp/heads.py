@@ -7,11 +7,10 @@ call takes the same route everywhere.
 import functools
 
 import torch
-from torch import Tensor
 
 from fastproto.kernels.cpp import _heads
-from fastproto.kernels.cpp.memory import address, score_job
-from fastproto.kernels.operands import Plan, Step, Table, Workload
+from fastproto.kernels.cpp.memory import score_method
+from fastproto.kernels.operands import Plan, Step, Workload
 
 _KERNELS = {kernels.name: kernels for kernels in _heads.instruction_sets()}
 # In the order of `Kind` in csrc/heads/kernels.h, with the arguments that each takes.
@@ -51,27 +50,8 @@ def plan(instruction_set: str, steps: tuple[Step, ...], work: Workload, dim: int
     supports, queries = min(supports, most), work.ways * work.queries + work.outliers
     multiply_adds = supports * (supports + queries) * (dim + supports * len(work.shots) + 100)
     each = max(1, min(2**33 // multiply_adds, 2**20 // work.bytes_each))
-    score = functools.partial(_score, _KERNELS[instruction_set], method)
+    score = functools.partial(score_method, _KERNELS[instruction_set].score_method, method)
     return Plan(score, torch.get_num_threads() * each, gives_novelty=True)
-
-
-def _score(
-    kernels: _heads.Kernels,
-    method: _heads.Method,
-    table: Table,
-    pool: Table,
-    support: Tensor,
-    query: Tensor,
-    shots: tuple[int, ...],
-    predictions: Tensor | None = None,
-    outliers: Tensor | None = None,
-    novelty: Tensor | None = None,
-    truth: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    job, totals = score_job(table, pool, support, query, shots, predictions, truth)
-    open_set = address(outliers), 0 if outliers is None else outliers.shape[1], address(novelty)
-    kernels.score_method(job, method, *open_set, torch.get_num_threads())
-    return totals
 
 
 def _in_kernel_terms(steps: tuple[Step, ...], work: Workload) -> tuple[Step, ...]:

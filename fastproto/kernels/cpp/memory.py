@@ -1,5 +1,7 @@
 """Tensors as the C++ kernels take them. Every address that they receive comes through here."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -48,3 +50,23 @@ def score_job(
         address(truth),
     )  # fmt: skip
     return job, (correct, loss)
+
+
+def score_method(
+    kernel: Callable[..., None],
+    method: object,
+    table: Table,
+    pool: Table,
+    support: Tensor,
+    query: Tensor,
+    shots: tuple[int, ...],
+    predictions: Tensor | None = None,
+    outliers: Tensor | None = None,
+    novelty: Tensor | None = None,
+    truth: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """A `Plan.score`, once a family's `kernel` and its description of the `method` are bound."""
+    job, totals = score_job(table, pool, support, query, shots, predictions, truth)
+    open_set = address(outliers), 0 if outliers is None else outliers.shape[1], address(novelty)
+    kernel(job, method, *open_set, torch.get_num_threads())
+    return totals

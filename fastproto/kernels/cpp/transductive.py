@@ -4,11 +4,10 @@ import functools
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
 
 from fastproto.kernels.cpp import _transductive
-from fastproto.kernels.cpp.memory import address, score_job
-from fastproto.kernels.operands import Plan, Step, Table, Workload
+from fastproto.kernels.cpp.memory import score_method
+from fastproto.kernels.operands import Plan, Step, Workload
 
 _KERNELS = {kernels.name: kernels for kernels in _transductive.instruction_sets()}
 _HEADS: dict[str, Callable[..., "_transductive.Head"]] = {
@@ -40,25 +39,7 @@ def plan(instruction_set: str, steps: tuple[Step, ...], work: Workload, dim: int
     )
     # Each thread gets about a tenth of a second's work, or a megabyte of indices.
     each = max(1, int(min(2**32 / multiply_adds, 2**20 / work.bytes_each)))
-    score = functools.partial(_score, _KERNELS[instruction_set], _HEADS[kind](**arguments))
+    score = functools.partial(
+        score_method, _KERNELS[instruction_set].score_episodes, _HEADS[kind](**arguments)
+    )
     return Plan(score, torch.get_num_threads() * each, gives_novelty=True)
-
-
-def _score(
-    kernels: _transductive.Kernels,
-    head: "_transductive.Head",
-    table: Table,
-    pool: Table,
-    support: Tensor,
-    query: Tensor,
-    shots: tuple[int, ...],
-    predictions: Tensor | None = None,
-    outliers: Tensor | None = None,
-    novelty: Tensor | None = None,
-    *,
-    truth: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    job, totals = score_job(table, pool, support, query, shots, predictions, truth)
-    open_set = address(outliers), 0 if outliers is None else outliers.shape[1], address(novelty)
-    kernels.score_episodes(job, head, *open_set, torch.get_num_threads())
-    return totals
