@@ -73,11 +73,38 @@ def test_a_base_with_standardised_columns_is_known():
 
 def test_rows_that_occur_five_times():
     rows, labels, groups = np.tile(NOISE, (5, 1)), np.tile(LABELS, 5), np.arange(750) % 150
-    with pytest.raises(ValueError, match=r"150 of the 150 distinct rows.*groups="):
+    with pytest.raises(ValueError, match=r"occur more than once.*77% are copies.*groups="):
         fp.evaluate(rows, labels)
     with pytest.raises(ValueError, match=FITTED_ON):
         fp.evaluate(rows, labels, groups=groups, transform=fp.LDA().fit(rows, labels))
     assert fp.evaluate(rows, labels, groups=groups, episodes=200).average < 0.25
+
+
+def test_copies_that_are_rounded_few_or_only_in_some_classes():
+    twice, oversampled = np.r_[0:150, 0:150], np.r_[np.flatnonzero(LABELS < 3), [3, 4, 8, 9] * 15]
+    jitter = 1e-6 * np.random.default_rng(0).normal(size=NOISE[twice].shape)
+    for rows, chosen in [
+        (NOISE[twice] + jitter, twice),
+        (np.r_[NOISE, NOISE.astype(np.float16)], twice),
+        (NOISE[:10].repeat(10, 0), np.arange(10).repeat(10)),
+        (NOISE[np.r_[oversampled, [13, 14] * 15]], np.r_[oversampled, [13, 14] * 15]),
+    ]:
+        with pytest.raises(ValueError, match="occur more than once"):
+            fp.evaluate(rows, LABELS[chosen])
+
+
+@pytest.mark.parametrize("spread", [0, 1e-4])
+def test_tight_classes_are_no_copies(spread):
+    rows = (NOISE[LABELS] + spread * NOISE).astype(np.float32)
+    assert fp.evaluate(rows, LABELS, episodes=5).average == 1
+
+
+def test_a_pool_may_repeat_a_few_percent_of_the_features():
+    rows, labels = np.random.default_rng(0).normal(size=(780, 16)), np.arange(780) % 5
+    pool = rows[385:], labels[385:]
+    assert fp.evaluate(rows[:400], labels[:400], query_pool=pool, episodes=100).average < 0.25
+    with pytest.raises(ValueError, match="query pool holds"):
+        fp.evaluate(rows[:415], labels[:415], query_pool=pool)
 
 
 def test_a_part_of_a_big_bank_is_found_from_samples():

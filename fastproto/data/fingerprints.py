@@ -27,6 +27,7 @@ _MOST_HASHES = 2**20
 
 # Up to this many shared rows, or this share of the tested ones, pass as chance duplicates.
 CHANCE_ROWS, _CHANCE_SHARE = 10, 0.02
+_FEWEST_DIMS = 4  # below this, unlike rows may be as close as rounded copies
 _DISCRETE_BITS = 32  # rows that carry less information than this may recur by chance
 
 
@@ -68,7 +69,7 @@ def fingerprint(
     return Fingerprints(torch.from_numpy(hashes[:_MOST_HASHES].copy()), cells, fraction)
 
 
-def shared_share(seen: Fingerprints, tested: Fingerprints) -> float:
+def shared_share(seen: Fingerprints, tested: Fingerprints, allowed: float = _CHANCE_SHARE) -> float:
     """Return the share of the tested rows found among those seen; 0 if chance can explain them."""
     theirs, ours = seen.hashes.numpy(), tested.hashes.numpy()
     if not len(theirs):
@@ -76,16 +77,21 @@ def shared_share(seen: Fingerprints, tested: Fingerprints) -> float:
     if _MOST_HASHES in (len(theirs), len(ours)):  # the smallest hashes are a fair sample of both
         limit = min(each[-1] for each in (theirs, ours) if len(each) == _MOST_HASHES)
         theirs, ours = theirs[theirs <= limit], ours[ours <= limit]
-    shares = [_share(theirs, ours, seen.fraction, tested.fraction, fewest=1)]
+    shares = [_share(theirs, ours, seen.fraction, tested.fraction, allowed, fewest=1)]
     if len(seen.cells) and len(tested.cells):
         fractions = [each.fraction * len(each.cells) / len(each.hashes) for each in (seen, tested)]
         for theirs, ours in zip(seen.cells.numpy().T, tested.cells.numpy().T, strict=False):
-            shares.append(_share(theirs, ours, fractions[0], fractions[1], fewest=5))
+            shares.append(_share(theirs, ours, fractions[0], fractions[1], allowed, fewest=5))
     return min(1.0, max(shares))
 
 
 def _share(
-    seen: np.ndarray, tested: np.ndarray, of_seen: float, of_tested: float, fewest: int
+    seen: np.ndarray,
+    tested: np.ndarray,
+    of_seen: float,
+    of_tested: float,
+    allowed: float,
+    fewest: int,
 ) -> float:
     """The same for one kind of hash, from samples that hold these fractions of the two sets."""
     if not (len(seen) and len(tested)):
@@ -97,7 +103,7 @@ def _share(
     by_chance = 2 * merged * len(seen) * len(tested) / (len(seen) ** 2 + len(tested) ** 2)
     excess = matches - 3 * by_chance
     share, share_of_seen = excess / len(tested) / of_seen, excess / len(seen) / of_tested
-    is_many = excess > CHANCE_ROWS and share >= _CHANCE_SHARE
+    is_many = excess > CHANCE_ROWS and share >= allowed
     is_most = excess >= (fewest if of_seen == of_tested == 1 else 5) and (
         max(share, share_of_seen) > 0.5
     )
@@ -113,6 +119,25 @@ def hash_rows(rows: Tensor) -> np.ndarray:
     return backend_for(rows.device).hash_rows(rows).cpu().numpy()
 
 
+def copy_counts(rows: Tensor) -> np.ndarray:
+    """Return how often each distinct row of [n, D] occurs, where rounding makes no difference."""
+    rows = rows.cpu().to(torch.promote_types(rows.dtype, torch.float32))
+    with without_autocast(rows.device):
+        product = rows @ torch.from_numpy(_projection(rows.shape[1])[:, :4]).to(rows.dtype)
+    values, sketch = rows.numpy(), product.double().numpy()
+    order = np.argsort(sketch[:, 0])  # copies are now neighbours
+    gaps = np.abs(np.diff(sketch[order], axis=0)).sum(1)
+    rounding = 32 * np.finfo(values.dtype).eps * np.abs(sketch).max()  # of the product
+    is_copy = gaps <= 0.02 * gaps.sum() / len(rows) + rounding
+    if is_copy.any():
+        these, those = values[order[:-1][is_copy]], values[order[1:][is_copy]]
+        # As close as float16 rounds, and far closer than the rows usually are, in every column.
+        spread = values.std(0, dtype=np.float64) * (values.shape[1] >= _FEWEST_DIMS)
+        allowed = np.minimum(1e-3 * np.abs(these) + 1e-4 * spread, 0.02 * spread)
+        is_copy[is_copy] = (np.abs(these - those) <= allowed).all(1)
+    return np.diff(np.flatnonzero(np.r_[True, ~is_copy, True]))
+
+
 def is_discrete(rows: Tensor) -> bool:
     """Return whether rows [n, D] take so few values that equal ones need not be copies."""
     bits = 0.0
@@ -124,7 +149,7 @@ def is_discrete(rows: Tensor) -> bool:
 
 
 def _cells(rows: Tensor, standardise: bool) -> Tensor:
-    if rows.shape[1] < 4:  # too few directions to tell rows apart
+    if rows.shape[1] < _FEWEST_DIMS:
         return torch.empty(0, 3, dtype=torch.int64, device="cpu")
     dtype = torch.promote_types(rows.dtype, exact_product_dtype(rows.device))
     projection = torch.from_numpy(_projection(rows.shape[1])).to(rows.device, dtype)
