@@ -187,6 +187,7 @@ def test_a_comma_that_may_mark_thousands(tmp_path):
         (with_columns(PLAIN, e="1,234.5"), "column 'e'.*'1,234.5'"),
         (with_columns(embedding="AAAAgD8="), "cells of 'embedding'"),
         (with_columns(clip_features="AAAAgD8="), "cells of 'clip_features'"),
+        (with_columns(PLAIN, text_vector="AAAAgD8=" * 16), "cells of 'text_vector'"),
         (with_columns(embedding=None), "cells of 'embedding'"),
         (with_columns(embedding="[[1.5, 2], [3, 4]]"), "several vectors in a cell"),
         (with_columns(embedding="tensor([1.5, ..., 2.5])"), "lists in 'embedding'"),
@@ -240,6 +241,51 @@ def test_plain_tables_of_measurements_need_no_option(tmp_path, name):
 
     data = getattr(datasets, f"load_{name}")(as_frame=True)
     assert_array_equal(load(tmp_path, data.frame.to_csv()).features, data.data)
+
+
+def test_labels_in_an_index_with_no_name(tmp_path):
+    names = [*"xyz"] * 12
+    assert load(tmp_path, pd.DataFrame(ROWS, names).to_csv()).labels.tolist() == names
+
+
+def test_a_few_rows_of_whole_measurements_may_all_differ(tmp_path):
+    from sklearn.datasets import load_wine
+
+    few = load_wine(as_frame=True).frame.groupby("target").head(4)
+    assert_array_equal(load(tmp_path, few.to_csv(index=False)).features, few.iloc[:, :-1])
+
+
+@pytest.mark.parametrize("step", [2.5, -2.5])
+def test_wavenumbers_are_a_header(tmp_path, step):
+    spectra = pd.DataFrame(np.tile(ROWS, 2), columns=4000 + step * np.arange(8))
+    assert_allclose(load(tmp_path, with_columns(spectra, oil=NAMES)).features, spectra)
+
+
+@pytest.mark.parametrize("mark", ", ")
+@pytest.mark.parametrize("header", [False, True])
+def test_a_text_file_of_ids_and_labels(tmp_path, mark, header):
+    files = [f"img_{i}.png" for i in STEPS]
+    pairs = pd.DataFrame({"file": files, "label": NAMES})[::-1]
+    pairs.to_csv(tmp_path / "labels.txt", sep=mark, index=False, header=header)
+    text = with_columns(FRAME.drop(columns="label"), file=files)
+    assert_array_equal(load(tmp_path, text, labels=tmp_path / "labels.txt").labels, NAMES)
+
+
+def test_labels_of_several_words_are_not_split(tmp_path):
+    names = [f"{a}{b} {'cat' if a == 'a' else 'dog'}" for a in "abcdef" for b in "uvwxyz"]
+    (tmp_path / "labels.txt").write_text("\n".join(names))
+    assert load(tmp_path, CLEAN, labels=tmp_path / "labels.txt").labels.tolist() == names
+
+
+def test_labels_in_a_json_list(tmp_path):
+    pd.Series(NAMES).to_json(tmp_path / "labels.json", orient="values")
+    assert_array_equal(load(tmp_path, CLEAN, labels=tmp_path / "labels.json").labels, NAMES)
+
+
+def test_as_many_numbers_as_expected_are_matched_by_place(tmp_path):
+    rows = np.c_[ROWS, 45000 + STEPS**2 % 17]
+    text = pd.DataFrame(rows).to_csv(index=False, header=False)
+    assert_allclose(rows_of(tmp_path, text, *"abcde").features, rows)
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "shift_jis"])

@@ -177,7 +177,9 @@ class Column:
             )
         keys = np.array([*map(label_key, labels)])  # so that "1" and "1.0" are one
         _, firsts, merged = np.unique(keys, return_index=True, return_inverse=True)
-        return merged[codes], np.array([_tidy(labels[first]) for first in firsts])
+        return merged.take(codes.astype(np.intp)), np.array(
+            [_tidy(labels[first]) for first in firsts]
+        )
 
 
 def _filled(cells: Sequence[pa.Scalar]) -> list[str]:

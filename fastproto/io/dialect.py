@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from itertools import chain, islice, pairwise
+from itertools import chain, islice
 from typing import NamedTuple
 
 from fastproto.io.vocabulary import NUMBER, VECTOR, is_value, meaning
@@ -93,8 +93,8 @@ def _is_header(cells: list[str], below: list[list[str]]) -> bool:
     if _has_names(cells) or (own in counting and (own[1:] or not _are_whole([*chain(*others)]))):
         return True
     are_distinct = others and len(set(own)) == len(own)
-    # So many numbers could not be alone in being whole, or in rising, by chance.
-    for test, enough in ((_are_whole, 4), (_rise, 8)):
+    # So many numbers could not be alone in being whole, or in order, by chance.
+    for test, enough in ((_are_whole, 4), (_are_in_order, 8)):
         is_odd = are_distinct and test(own) and not any(map(test, others))
         if is_odd and len(own) >= enough:
             return True
@@ -110,9 +110,10 @@ def _are_whole(cells: list[str]) -> bool:
     return "".join(cells).isdecimal()
 
 
-def _rise(cells: list[str]) -> bool:
-    values = (float(cell) if re.fullmatch(r"\d+\.?\d*", cell) else -1 for cell in cells)
-    return all(0 <= a < b for a, b in pairwise(values))
+def _are_in_order(cells: list[str]) -> bool:
+    """Return whether they are distinct and rise or fall, as wavelengths and wavenumbers do."""
+    values = [float(cell) for cell in cells if re.fullmatch(r"\d+\.?\d*", cell)]
+    return len(set(values)) == len(cells) and sorted(values) in (values, values[::-1])
 
 
 def find_decimal(cells: list[str]) -> str:

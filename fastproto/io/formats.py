@@ -77,15 +77,15 @@ def _read_arrow(path: Path, _: Choices) -> "pa.Table":
         return (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(file).read_all()
 
 
-def _read_json(path: Path, choices: Choices) -> "pa.Table":
+def _read_json(path: Path, choices: Choices) -> "pa.Table | list[Any]":
     import pyarrow as pa
     from pyarrow.json import ReadOptions, read_json
 
     from fastproto.io.delimited import read_utf8
 
     data = read_utf8(path, choices.encoding)
-    if re.match(rb"\s*\[\s*\{", memoryview(data)):  # one list of records
-        return as_arrow(json.loads(str(memoryview(data), "utf-8")))
+    if re.match(rb"\s*\[", memoryview(data)):  # one list, of records, vectors or labels
+        return json.loads(str(memoryview(data), "utf-8"))
     table = read_json(pa.BufferReader(data), ReadOptions(block_size=2**22))
     try:
         table.validate(full=True)
@@ -106,7 +106,7 @@ def _or_compressed(*suffixes: str) -> tuple[str, ...]:
 
 
 DELIMITED = _or_compressed(".csv", ".tsv", ".txt", ".tab", ".dat")
-_TABLES: dict[tuple[str, ...], Callable[[Path, Choices], "pa.Table"]] = {
+_TABLES: dict[tuple[str, ...], Callable[[Path, Choices], "pa.Table | list[Any]"]] = {
     (".parquet", ".parquet.gzip", ".pq"): _read_parquet,
     (".feather", ".arrow", ".ipc"): _read_arrow,
     _or_compressed(".jsonl", ".ndjson", ".json"): _read_json,

@@ -1,5 +1,6 @@
 """Labels or groups from a second file or table, matched to the rows by id where both have one."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
@@ -21,6 +22,9 @@ def read_label_text(path: Path, rows: int, choices: Choices) -> pa.Table:
     """Read a text file of labels, where there may be no numbers to tell a header by."""
     separator = "\t" if str(path).lower().endswith(".txt") else None  # its labels may have commas
     table = read_delimited(path, replace(choices, header=False), True, separator)
+    if separator and table.num_columns == 1 and (mark := _mark_after_ids(table[0].to_pylist())):
+        separator = mark
+        table = read_delimited(path, replace(choices, header=False), True, separator)
     table = table.filter(filled_rows(table))
     counts = [Counter(column.to_pylist()) for column in table.columns]
     first = [column[0].as_py() for column in table.columns]
@@ -38,6 +42,16 @@ def read_label_text(path: Path, rows: int, choices: Choices) -> pa.Table:
     if not is_named and (len(table) == rows or (separator and len(first) == 1)):
         return table
     return read_delimited(path, replace(choices, header=True), True, separator)
+
+
+def _mark_after_ids(lines: list[str | None]) -> str | None:
+    """Return the comma or space in lines such as "img_7.png cat", if only the labels repeat."""
+    for mark in ", ":
+        parts = [line.partition(mark) for line in lines[1:] if line]  # the first may be a header
+        ids, labels = {x[0] for x in parts}, {x[2] for x in parts}
+        if 1 < len(labels) <= len(ids) / 2 and len(ids) == len(parts) and "" not in labels:
+            return mark if all(re.search(r"[\d./]", each) for each in ids) else None
+    return None
 
 
 def join_labels(

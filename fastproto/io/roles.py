@@ -15,6 +15,8 @@ from fastproto.io.vocabulary import meaning, named_features, only
 # Excel's serials and yyyymmdd, then Unix time in seconds to nanoseconds, for about 2000 to 2040.
 _DATES = [(36e3, 52e3), (2e7, 2.05e7), *((9e8 * 1e3**k, 22e8 * 1e3**k) for k in range(4))]
 _LAST_NUMBER = re.compile(r"(\d+)\W*$")
+_EMBEDDING = re.compile(r"(\b|_)emb(ed|edding)?s?(\b|_)")
+_VECTOR = re.compile(r"(\b|_)vec(tor)?s?(\b|_)")
 _SMALL = 4  # so many numbers may be a box, a point or a few scores
 
 
@@ -34,6 +36,8 @@ def find_labels(columns: Sequence[Column], named: Sequence[Column] | None = None
     found = found or [x for x in columns if x.name not in run and _could_label(x)]
     if not found and run and columns[len(columns) // 2].is_real:  # X and y, stacked and numbered
         found = [x for x in (columns[0], columns[-1]) if _could_label(x)]
+    index = [x for x in columns if meaning(x.name) == "index" and x.kind == "text"]
+    found = found or [*filter(_repeats, index)]
     if not found:
         return None
     only("labels", [column.name for column in found])
@@ -50,7 +54,11 @@ def _could_label(column: Column) -> bool:
         return False
     if meaning(column.name) in ("features", "some features", "index", "part", "time", "count"):
         return False
-    return meaning(column.name) == "about labels" or 1 < column.distinct <= len(column.values) / 2
+    return meaning(column.name) == "about labels" or _repeats(column)
+
+
+def _repeats(column: Column) -> bool:
+    return 1 < column.distinct <= len(column.values) / 2
 
 
 def is_relabelling(first: Sequence[object] | np.ndarray, second: np.ndarray) -> bool:
@@ -70,6 +78,10 @@ def is_record(column: Column) -> bool:
     return said in ("id", "time") or (said in ("index", "part", "group") and not column.is_real)
 
 
+def is_plain_number(column: Column) -> bool:
+    return column.kind == "number" and not (meaning(column.name) or _numbers_rows(column, None))
+
+
 def find_features(columns: Sequence[Column], labels: np.ndarray | None) -> list[Column]:
     """Return what is called the embedding, or else the one column of vectors, or the numbers."""
     by_name = {column.name: column for column in columns}
@@ -77,11 +89,7 @@ def find_features(columns: Sequence[Column], labels: np.ndarray | None) -> list[
     run = run if any(column.kind == "number" for column in run) else []
     named = [by_name[name] for name in named_features(by_name)]
     readings = [[x] for x in named if x.kind != "number" or x.name.lower().startswith("emb")]
-    if (
-        not readings
-        and run
-        and re.search(r"(\b|_)emb(ed|edding)?s?(\b|_)", stem(run[0].name) or "")
-    ):
+    if not readings and run and _EMBEDDING.search(stem(run[0].name) or ""):
         readings = [_by_number(run)]
     if readings:
         return _only_reading(readings)
@@ -92,12 +100,26 @@ def find_features(columns: Sequence[Column], labels: np.ndarray | None) -> list[
     widest = max([len(run), *(n for x, n in widths.items() if (x.first_vector % 1).any())])
     # Beside something much wider, a few numbers are metadata.
     readings = [[x] for x in vectors if widths[x] > min(_SMALL, widest / 4)]
+    if not readings and len(run) <= _SMALL:  # these are then refused by name
+        readings = [[x] for x in columns if _is_packed_vector(x)]
+        usable = [] if readings else usable
     if not usable and not readings:
-        raise ValueError(f"it has no columns of numbers to use as features among {listed(by_name)}")
+        raise ValueError(
+            f"it has no columns of numbers to use as features among {listed(by_name)}; "
+            "text must first go through fastproto embed"
+        )
     if readings:
         is_metadata = len(run) <= _SMALL and 2 * len(usable) < max(1, widest)
         return _only_reading(readings if is_metadata else [*readings, usable])
     return _measurements(usable, run, labels)
+
+
+def _is_packed_vector(column: Column) -> bool:
+    """Return whether a column such as "text_vector" holds bytes, a struct or long text."""
+    name = plain_name(column.name)
+    if column.kind in ("number", "vector") or not (_EMBEDDING.search(name) or _VECTOR.search(name)):
+        return False
+    return any(len(str(cell)) > 100 for cell in column.values[:8].to_pylist())
 
 
 def _measurements(
@@ -137,18 +159,15 @@ def _may_be_record(column: Column, has_reals: bool) -> bool:
         return True
     if any(low < values[0] and low < values.min() and values.max() < high for low, high in _DATES):
         return True
-    steps = np.diff(values[:256] if column.is_real else values)
-    rises = steps[steps > 0]
-    if (
-        len(values) < 8
-        or column.is_real
-        or not np.median(values) > values.min()
-        or column.distinct < 3
-    ):
-        return len(rises) == len(steps) >= 8
-    counts_up = len(set(rises)) == 1 and (values[1:][steps < 0] == values.min()).all()
-    never_returns = np.count_nonzero(steps) == column.distinct - 1
-    return bool(counts_up or (never_returns and (has_reals or (steps >= 0).all())))
+    steps, lowest = np.diff(values), values.min()
+    if len(values) < 8 or column.is_real or column.distinct < 3 or np.median(values) == lowest:
+        return len(steps) >= 8 and bool((steps > 0).all())  # a clock
+    counts_up = len(set(steps[steps > 0])) == 1 and (values[1:][steps < 0] == lowest).all()
+    if counts_up or (steps >= 0).all():
+        return True
+    # A code never returns to a value that it has left. Nor, in a few rows, need a measurement.
+    is_telling = len(values) >= 50 or lowest >= 1e4 or 2 * column.distinct <= len(values)
+    return has_reals and is_telling and np.count_nonzero(steps) == column.distinct - 1
 
 
 def _by_number(run: list[Column]) -> list[Column]:

@@ -112,6 +112,10 @@ class TableReader:
             rest = [column for column in rest if not roles.is_record(column)]
             if rest:
                 return rest
+        # Under other names, or none, just as many numbers as are expected are matched by place.
+        fits = len(rest) == len(self.choices.known_columns or ())
+        if fits and all(roles.is_plain_number(column) for column in rest):
+            return rest
         return roles.find_features(rest, np.asarray(labels) if np.ndim(labels) == 1 else None)
 
     def _class_split(self, codes: np.ndarray, classes: int) -> np.ndarray | None:
