@@ -80,7 +80,7 @@ def test_bare_commands_lead_with_all_classes_and_end_with_what_to_deploy():
     bank, line = make_bank(12, 20, 6), "--episodes 60 --device cpu"
     fp.FeatureBank(bank).save("my bank.npz")
     np.save("many.npy", bank)
-    options = {"ways": "all", "episodes": 31, "interval": "fresh"}
+    options = {"ways": "all", "episodes": 60, "interval": "fresh"}
     whole, usual = fp.evaluate(bank, **options), fp.evaluate(bank, episodes=60, interval="fresh")
     printed = json.loads(run(f"evaluate many.npy {line} --json").stdout)
     assert usual.to_dict().items() <= printed.items()
@@ -95,9 +95,34 @@ def test_bare_commands_lead_with_all_classes_and_end_with_what_to_deploy():
     done = CliRunner().invoke(app, ["compare", "my bank.npz", *line.split()])
     assert done.stdout.index("12 of 12 classes") < done.stdout.index("5 of 12 classes")
     _, *command = shlex.split(done.stdout.splitlines()[-1])
-    table = fp.compare(bank, shots=[1, 2, 5, 10], ways="all", episodes=4)
+    table = fp.compare(bank, shots=[1, 2, 5, 10], ways="all", episodes=60)
     assert command[:4] == ["fit", "my bank.npz", "--method", table[table.best[10]].method]
     assert CliRunner().invoke(app, command).exit_code == 0
+
+
+def test_many_classes_get_fewer_episodes():
+    np.save("many.npy", make_bank(50, 3, 4))
+    printed = json.loads(run("evaluate many.npy --shots 1 --episodes 400 --json").stdout)
+    assert (printed["episodes"], printed["all_classes"]["episodes"]) == (400, 300)
+
+
+def test_the_command_to_deploy_fits_what_was_compared():
+    rows, labels = BANK.flatten(0, 1).numpy(), np.repeat(NAMES, 20)
+    table = pd.DataFrame(rows).assign(label=labels, plot=np.arange(len(rows)) % 4)
+    table.to_csv("bare.csv", index=False, header=False)
+    table.to_csv("plots.csv", index=False)
+    fp.FeatureBank(BANK, class_embeddings=dict(enumerate(BANK.mean(1)))).save("named.npz")
+    width = rows.shape[1]
+    for line in [
+        f"bare.csv --no-header --label-column #{width + 1} --groups #{width + 2}",
+        "plots.csv --groups plot",
+        "named.npz",
+    ]:
+        done = run(f"compare {line} --methods l2 --shots 1 --episodes 5 --device cpu")
+        _, *command = shlex.split(done.stdout.splitlines()[-1])
+        done = CliRunner().invoke(app, [*command, "--overwrite", "--device", "cpu"])
+        assert f"of {width} features" in done.stdout
+        assert "prior" not in done.stdout
 
 
 def test_several_files_are_several_models():

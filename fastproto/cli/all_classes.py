@@ -7,6 +7,7 @@ flatters that. A bank with a class split is a benchmark, whose protocol is 5-way
 from typing import Any
 
 from fastproto.data.bank import FeatureBank
+from fastproto.episodes.request import EPISODES
 from fastproto.methods.method import make_method
 from fastproto.results.comparison import Comparison
 from fastproto.results.report import Report, Tabular, percent
@@ -27,7 +28,7 @@ def options_for_all_classes(
         return None
     # What an episode costs, and what it tells, grow as the square of its ways. Heads cost more.
     is_cheap = isinstance(usual, Result) and make_method(usual.method).is_fused and classes <= 500
-    episodes = int(count * (ways / classes) ** 2 * (3 if is_cheap else 1 / 3))
+    episodes = int(max(count, EPISODES) * (ways / classes) ** 2 * (3 if is_cheap else 1 / 3))
     changes: dict[str, Any] = {
         "ways": "all",
         "episodes": min(count, max(_FEWEST_EPISODES, episodes)),

@@ -27,6 +27,7 @@ class Answer(NamedTuple):
     usual: Any  # what the Python call returns for these options
     all_classes: Any = None  # the same with all the classes at once, which then leads
     remark: str | None = None
+    left_names_out: bool = False  # the file has class embeddings, which were not asked for
 
 
 @file_options()
@@ -90,7 +91,8 @@ def _run(call: str, files: list[Path], options: dict[str, Any]) -> None:
     deploy = None
     if call.startswith("compare"):
         table = answer.all_classes or answer.usual
-        deploy = inputs.fit_command(table, options["class_embeddings"])
+        prior = options["class_embeddings"] or (False if answer.left_names_out else None)
+        deploy = inputs.fit_command(table, prior)
     on_first_rank(lambda: _show(answer, about, deploy, outputs))
 
 
@@ -103,20 +105,21 @@ def _answer(call: str, options: dict[str, Any]) -> Answer:
         return Answer(usual)
     features, remark = options["features"], None
     bank = next(iter(features.values())) if isinstance(features, dict) else features
-    if bank.class_embeddings is not None and not options["class_embeddings"]:
+    if left_out := bank.class_embeddings is not None and not options["class_embeddings"]:
         remark = "The file also has the class names' embeddings, which --class-embeddings adds."
     whole = options_for_all_classes(bank, options, usual)
     try:
-        return Answer(usual, whole and getattr(fastproto, call)(**whole), remark)
+        return Answer(usual, whole and getattr(fastproto, call)(**whole), remark, left_out)
     except ValueError as error:
-        return Answer(usual, None, f"All the classes could not be tested at once: {error}.")
+        remark = f"All the classes could not be tested at once: {error}."
+        return Answer(usual, None, remark, left_out)
 
 
 def _show(answer: Answer, about: str, deploy: str | None, outputs: Outputs) -> None:
     from fastproto.cli.all_classes import joined_records
     from fastproto.results.report import write_csv
 
-    usual, whole, remark = answer
+    usual, whole, remark, _ = answer
     if outputs.as_json:
         fields = {"all_classes": whole and whole.to_dict(), "deploy": deploy, "remark": remark}
         fields = {name: value for name, value in fields.items() if value}
@@ -137,7 +140,7 @@ def _tables(answer: Answer) -> list[str]:
     from fastproto.cli.all_classes import side_by_side
     from fastproto.results.result import Result
 
-    usual, whole, _ = answer
+    usual, whole, *_ = answer
     if isinstance(whole, Result):
         return [report.text() for report in side_by_side(whole, usual)]
     return [str(table) for table in (whole, usual) if table is not None]

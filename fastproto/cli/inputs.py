@@ -72,8 +72,9 @@ class Inputs(NamedTuple):
                 "models use banks with a class split, or fp.compare_models"
             )
 
-    def fit_command(self, table: "Comparison", class_embeddings: bool) -> str | None:
+    def fit_command(self, table: "Comparison", class_embeddings: bool | None) -> str | None:
         """Return the command that fits the table's winner to its file, read in the same way."""
+        from fastproto.data.inputs import names_column
         from fastproto.methods.method import make_method
 
         if (winner := table.best_inductive) is None:
@@ -81,13 +82,16 @@ class Inputs(NamedTuple):
         *model, _ = table._labels(winner)
         method = table[winner].method
         options = {"method": method, "labels": self.labels, **self.reading}
+        if names_column(self.groups) and not (self.labels or options["id_column"]):
+            options["id_column"] = self.groups  # fit has no groups, and this keeps them no feature
         if not make_method(method).transform.is_fitted:
             options |= {"base": self.base, "base_labels": self.base_labels}
+        options |= {"class_embeddings": class_embeddings, "out": "model.npz"}
         words = ["fastproto", "fit", str(self.models()[model[0]] if model else self.files[0])]
         for name, value in options.items():
-            if value is not None:
-                text = ",".join(value) if isinstance(value, list) else str(value)
-                words += [f"--{name.replace('_', '-')}", text]
-        return shlex.join(
-            [*words, *["--class-embeddings"] * class_embeddings, "--out", "model.npz"]
-        )
+            flag = name.replace("_", "-")
+            if isinstance(value, bool):
+                words.append(f"--{flag}" if value else f"--no-{flag}")
+            elif value is not None:
+                words += [f"--{flag}", ",".join(value) if isinstance(value, list) else str(value)]
+        return shlex.join(words)
