@@ -210,11 +210,14 @@ def test_declared_classes_get_no_probability_until_they_have_rows():
     assert_allclose(model.to_module()(torch.tensor(TESTS)).softmax(1), expected, atol=1e-4)
 
 
-def test_one_label_in_three_spellings_is_one_class():
+@pytest.mark.parametrize("first", [int, float, str])
+def test_one_label_in_three_spellings_is_one_class(first, tmp_path):
     codes = np.arange(24) // 4
-    model = fp.FewShotClassifier("l2").fit(ROWS, codes)
-    model.partial_fit(ROWS, codes * 1.0).partial_fit(ROWS, codes.astype(str))
-    assert model.class_counts_.tolist() == [12] * 6
+    model = fp.FewShotClassifier("l2").fit(ROWS, codes.astype(first))
+    for kind in (int, float, str):
+        model.partial_fit(ROWS, codes.astype(kind)).save(tmp_path / "model.npz")
+    assert model.class_counts_.tolist() == [16] * 6
+    assert model.classes_.dtype.kind == codes.astype(first).dtype.kind
     assert model.score(ROWS, codes.astype(str)) == model.score(ROWS, codes) > 0.9
 
 

@@ -202,4 +202,6 @@ def _union(*parts: np.ndarray) -> np.ndarray:
     kinds = {isinstance(label, str | bytes) for part in parts for label in part.tolist()}
     if len(kinds) > 1:
         raise ValueError("the labels mix strings and numbers; a classifier's must be of one kind")
-    return np.unique(np.concatenate([part for part in parts if len(part)] or parts))
+    union = np.unique(np.concatenate([part for part in parts if len(part)] or parts))
+    is_plain = union.dtype == object and set(map(type, union)) in ({float}, {bool}, {bytes})
+    return np.array(union.tolist()) if is_plain else union  # which a file can hold
