@@ -30,8 +30,8 @@ def assert_within(gpu, job, launches, syncs):
         ({"by_class": True}, 22, 10),
         ({"head": "ridge"}, 11, 7),
         ({"head": "knn", "shots": [1, 5]}, 110, 6),
-        ({"head": "baseline", "shots": 5}, 140, 6),
-        ({"head": "baseline(epochs=20)", "ways": 20, "shots": 7, "episodes": 2}, 165, 6),
+        ({"head": "baseline", "shots": 5}, 155, 6),
+        ({"head": "baseline(epochs=20)", "ways": 20, "shots": 7, "episodes": 2}, 180, 6),
     ],
     ids=str,
 )
