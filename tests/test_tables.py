@@ -139,7 +139,7 @@ def test_the_choice_of_columns_is_reported(tmp_path):
         (with_columns(category="x"), "'label', 'category'", {"label_column": "label"}),
         (
             with_columns(score=ROWS[:, 0]),
-            "'score' belong.*--feature-columns",
+            "'score' beside.*--feature-columns",
             {"feature_columns": "F*"},
         ),
     ],
@@ -222,6 +222,17 @@ def test_what_may_be_a_feature_or_not_is_asked_about(tmp_path, column):
     with pytest.raises(ValueError, match=rf"'{next(iter(column))}'.*'a' to 'd'.*--feature-columns"):
         load(tmp_path, text)
     assert_allclose(load(tmp_path, text, feature_columns=list("abcd")).features, ROWS)
+    assert_allclose(load(tmp_path, text, feature_columns=f"-{next(iter(column))}").features, ROWS)
+
+
+def test_signs_add_to_and_take_from_the_usual_choice(tmp_path):
+    frame = PLAIN.assign(id=STEPS, site=STEPS % 5, code=STEPS // 12)
+    frame.insert(1, "year", 2007 + STEPS**2 % 3)
+    text, options = frame.to_csv(index=False), {"feature_columns": ["+Year", "-site"]}
+    bank = load(tmp_path, text, **options)
+    assert_allclose(bank.features, frame[["a", "year", *"bcd"]])
+    assert bank.note.endswith("not used: 'code', 'site'")
+    assert_allclose(rows_of(tmp_path, text, *bank.columns, **options).features, bank.features)
 
 
 def test_a_box_does_not_displace_an_embedding(tmp_path):

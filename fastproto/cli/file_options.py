@@ -13,7 +13,7 @@ FileOptions = dict[str, Any]  # keyword arguments of `load` and `as_rows`
 
 _HELP = {
     "label_column": "The column or array of labels.",
-    "feature_columns": "Names or patterns, such as emb_* or a,b,c.",
+    "feature_columns": "Names or patterns, such as emb_* or a,b,c; or +a,-b to add and leave out.",
     "id_column": "The column or array that identifies the rows.",
     "decimal": "A CSV file's decimal mark: . or ,",
     "header": "Whether a CSV file's first row names its columns, if that is unclear.",

@@ -45,7 +45,8 @@ def load(
         labels: the labels, or a second file or table, which is joined by id if both have one.
         groups: each row's group, a second file that holds them, or their column or array.
         label_column: the column or array of labels, where the file leaves that open.
-        feature_columns: likewise for the features: names, or patterns such as "emb_*".
+        feature_columns: likewise for the features: names, or patterns such as "emb_*". With
+            signs, as in ["+year", "-site"], they add to and take from the usual choice.
         id_column: likewise for the rows' ids.
         decimal: "." or ",", where a CSV file leaves that open.
         encoding: that of the text files, if it is not UTF-8.

@@ -88,30 +88,28 @@ def find_features(columns: Sequence[Column], labels: np.ndarray | None) -> list[
     run = [by_name[name] for name in numbered_run(by_name)]
     run = run if any(column.kind == "number" for column in run) else []
     named = [by_name[name] for name in named_features(by_name)]
-    readings = [[x] for x in named if x.kind != "number" or x.name.lower().startswith("emb")]
-    if not readings and run and _EMBEDDING.search(stem(run[0].name) or ""):
-        readings = [_by_number(run)]
-    if readings:
-        return _only_reading(readings)
+    if named := [x for x in named if x.kind != "number" or x.name.lower().startswith("emb")]:
+        return _only_reading([[column] for column in named])
+    if run and _EMBEDDING.search(stem(run[0].name) or ""):
+        return _by_number(run)
+
     members = set(run)
-    usable = [x for x in columns if x in members or (x.kind == "number" and not is_record(x))]
+    numbers = [x for x in columns if x in members or (x.kind == "number" and not is_record(x))]
     vectors = [x for x in columns if x.kind == "vector" and meaning(x.name) != "id"]
-    widths = {x: len(x.first_vector) for x in vectors}
-    widest = max([len(run), *(n for x, n in widths.items() if (x.first_vector % 1).any())])
+    real_widths = [len(x.first_vector) for x in vectors if (x.first_vector % 1).any()]
+    widest = max([len(run), *real_widths])
     # Beside something much wider, a few numbers are metadata.
-    readings = [[x] for x in vectors if widths[x] > min(_SMALL, widest / 4)]
-    if not readings and len(run) <= _SMALL:  # these are then refused by name
-        readings = [[x] for x in columns if _is_packed_vector(x)]
-        usable = [] if readings else usable
-    if not usable and not readings:
+    if readings := [[x] for x in vectors if len(x.first_vector) > min(_SMALL, widest / 4)]:
+        is_metadata = len(run) <= _SMALL and 2 * len(numbers) < max(1, widest)
+        return _only_reading(readings if is_metadata else [*readings, numbers])
+    if len(run) <= _SMALL and (packed := [*filter(_is_packed_vector, columns)]):
+        return packed  # to be refused by name
+    if not numbers:
         raise ValueError(
             f"it has no columns of numbers to use as features among {listed(by_name)}; "
             "text must first go through fastproto embed"
         )
-    if readings:
-        is_metadata = len(run) <= _SMALL and 2 * len(usable) < max(1, widest)
-        return _only_reading(readings if is_metadata else [*readings, usable])
-    return _measurements(usable, run, labels)
+    return _measurements(numbers, run, labels)
 
 
 def _is_packed_vector(column: Column) -> bool:
@@ -135,10 +133,11 @@ def _measurements(
     else:
         doubtful = [column for column in others if _may_be_record(column, has_reals)]
     if doubtful and (sure := [column for column in kept if column not in doubtful]):
+        name = doubtful[0].name
         raise ValueError(
-            f"it is unclear whether {listed(x.name for x in doubtful)} belong with the features "
-            f"({describe(sure)}); name the features with feature_columns= (--feature-columns), "
-            "where * stands for any text"
+            f"it is unclear whether to use {listed(x.name for x in doubtful)} beside the features "
+            f"({describe(sure)}); say which with feature_columns= (--feature-columns), "
+            f"where '+{name}' adds a column, '-{name}' leaves it out, and * stands for any text"
         )
     return kept
 

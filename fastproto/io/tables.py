@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -55,13 +55,23 @@ class TableReader:
             self.label = _take(free, choices.label_column)
         for name in (ids and ids.name, choices.label_column):
             free.pop(name or "", None)
-        self.features = [free.pop(name) for name in self._asked_features(free)]
+        self.names, patterns = table.column_names, choices.patterns
+        self.added: list[Column] = []
+        self.left_out: list[Column] = []
+        if all(text[:1] in ("+", "-") and text not in free for text in patterns):
+            self.added, self.left_out = (_take_signed(free, patterns, sign) for sign in "+-")
+            patterns = []
+        self.features = [free.pop(name) for name in self._asked_features(free, patterns)]
         if choices.needs_labels and self.label is None:
             self.label = roles.find_labels([*free.values()], self.named_labels)
         if self.label is None and not self.filled.all():
             # Only a row that carries its own label can move up without taking another's place.
             raise ValueError(f"data row {self.filled.argmin() + 1} is empty; fill it or remove it")
-        keys = [column for column in keys if ids or column not in (self.label, *self.features)]
+        keys = [
+            column
+            for column in keys
+            if ids or column not in (self.label, *self.features, *self.added)
+        ]
         self.keys: Mapping[str, Any] = {column.name: column.cells() for column in keys}
         self.ids = ids or _own_ids(keys)
         self.free = [column for column in free.values() if column is not self.label]
@@ -76,6 +86,8 @@ class TableReader:
             labels, classes = self.label.labels()
             split = self._class_split(labels, len(classes))
         features = self.features or self._found_features(labels, in_memory)
+        if self.added:
+            features = sorted([*features, *self.added], key=lambda x: self.names.index(x.name))
         are_named = len(features) > 1 and all(column.kind == "number" for column in features)
         return BankArrays(
             as_matrix(features),
@@ -88,9 +100,10 @@ class TableReader:
             note=self._note(features),
         )
 
-    def _asked_features(self, free: dict[str, Column]) -> list[str]:
+    def _asked_features(self, free: dict[str, Column], patterns: Sequence[str]) -> list[str]:
         """Return the features if the caller names them, or has others that these must match."""
-        patterns, known, names = self.choices.patterns, self.choices.known_columns, [*free]
+        added, names = {column.name for column in self.added}, [*free]
+        known = [name for name in self.choices.known_columns or () if name not in added]
         if patterns:  # a pattern such as "*" leaves the labels out
             labels = {column.name for column in self.named_labels} - set(patterns)
             return [name for name in find_names(patterns, names) if name not in labels]
@@ -99,7 +112,7 @@ class TableReader:
             others = [free[name] for name in set(names).difference(known)]
             if not others or (free[known[0]].is_real and not any(x.is_real for x in others)):
                 return list(known)
-        return [names[place] for place in column_order(names, known) or ()]
+        return [names[place] for place in column_order(names, known or None) or ()]
 
     def _found_features(self, labels: Any, in_memory: bool) -> list[Column]:
         rest = [x for x in self.free if x not in self.named_labels and x.name not in self.index]
@@ -135,7 +148,11 @@ class TableReader:
     def _note(self, features: list[Column]) -> str:
         sources = {"labels": self.label, "groups": self.groups, "ids": self.ids}
         used = {*features, self.ids}
-        unused = [x.name for x in self.free if x not in used and x.values.null_count < len(self)]
+        unused = [
+            x.name
+            for x in (*self.free, *self.left_out)
+            if x not in used and x.values.null_count < len(self)
+        ]
         parts = [f"features from {roles.describe(features)}"]
         parts += [f"{role} from {column.name!r}" for role, column in sources.items() if column]
         parts += [f"not used: {listed(unused)}"] if unused else []
@@ -169,3 +186,9 @@ def _own_ids(keys: list[Column]) -> Column | None:
 
 def _take(free: dict[str, Column], name: str | None) -> Column | None:
     return None if name is None else free.pop(find_name(str(name), list(free)))
+
+
+def _take_signed(free: dict[str, Column], patterns: Sequence[str], sign: str) -> list[Column]:
+    """Remove and return the columns that patterns such as "+year" name."""
+    own = [text[1:] for text in patterns if text[0] == sign]
+    return [free.pop(name) for name in find_names(own, [*free])]

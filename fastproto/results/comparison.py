@@ -140,7 +140,8 @@ class Comparison(Tabular, Mapping[str, Result]):
         columns = [f"{k}-shot" if k[0].isdigit() else k for k in self.protocol.shot_names()]
         with_average = columns + ["average"] * (len(columns) > 1)
         table = self._table(with_average, _accuracy, self._leaders, first.interval_name)
-        backends = "; ".join(dict.fromkeys(result.backend for result in results))
+        used = dict.fromkeys(result.backend for result in results)
+        backends = "; ".join(x for x in used if not any(y.endswith(f" {x}") for y in used))
         remarks = dict.fromkeys(remark for result in results for remark in result.remarks)
         title = [self.protocol.describe(), f"accuracy (%), {backends}"]
         reports = [table._replace(title=title, notes=[*table.notes, *remarks, *self.remarks])]
