@@ -125,6 +125,16 @@ def test_the_command_to_deploy_fits_what_was_compared():
         assert "prior" not in done.stdout
 
 
+def test_the_features_settle_the_columns_of_a_pool():
+    random = np.random.default_rng(0)
+    table = pd.DataFrame(random.normal(size=(40, 2)), columns=["mass", "length"])
+    table = table.assign(age=random.integers(9, size=40), label=["a", "b"] * 20)
+    table[:20].to_csv("train.csv", index=False)
+    table[20:].sort_values("age").to_csv("test.csv", index=False)  # alone, age may be a counter
+    done = run("evaluate train.csv --query-pool test.csv --episodes 5 --device cpu")
+    assert "test.csv: 20 rows of 3 features" in done.stdout
+
+
 def test_several_files_are_several_models():
     fp.FeatureBank(BANK[..., :2].flatten(0, 1), np.repeat(NAMES, 20)).save("narrow.npz")
     options = "--methods none,l2 --episodes 30 --device cpu --json"

@@ -37,7 +37,7 @@ class Inputs(NamedTuple):
 
     def load(self) -> tuple[dict[str, Any], str]:
         """Return the banks, as the call's arguments, and a line on each tested one."""
-        from fastproto.data.inputs import load, names_column
+        from fastproto.data.inputs import as_bank, load, names_column
 
         self._check()
         banks, lines = {}, []
@@ -50,11 +50,12 @@ class Inputs(NamedTuple):
             note = f"; small classes left out: {dropped}" if dropped else ""
             lines.append(describe(file, banks[model]) + note)
         arguments: dict[str, Any] = {"features": banks if len(banks) > 1 else banks[model]}
+        columns = banks[model].columns  # which settle those of the other files
         if self.base is not None:
-            arguments["base"] = load(self.base, self.base_labels, **self.reading)
+            arguments["base"] = as_bank(self.base, self.base_labels, None, columns, **self.reading)
         if self.query_pool is not None:
             groups = self.query_groups or (self.groups if names_column(self.groups) else None)
-            pool = load(self.query_pool, self.query_labels, groups=groups, **self.reading)
+            pool = as_bank(self.query_pool, self.query_labels, groups, columns, **self.reading)
             arguments["query_pool"] = pool
             lines.append(describe(self.query_pool, pool))
         return arguments, "\n".join(lines)

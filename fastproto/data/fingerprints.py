@@ -119,6 +119,7 @@ def hash_rows(rows: Tensor) -> np.ndarray:
     return backend_for(rows.device).hash_rows(rows).cpu().numpy()
 
 
+@np.errstate(invalid="ignore", over="ignore")  # rows near the largest float are then no copies
 def copy_counts(rows: Tensor) -> np.ndarray:
     """Return how often each distinct row of [n, D] occurs, where rounding makes no difference."""
     rows = rows.cpu().to(torch.promote_types(rows.dtype, torch.float32))

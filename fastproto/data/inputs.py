@@ -108,12 +108,19 @@ def check_same_model(name: str, model: str | None, expected: str | None) -> None
 
 
 def as_bank(
-    features: Any, labels: Any = None, groups: Any = None, columns: Iterable[str] | None = None
+    features: Any,
+    labels: Any = None,
+    groups: Any = None,
+    columns: Iterable[str] | None = None,
+    **reading: Any,
 ) -> FeatureBank:
-    """Return a bank from any form of features, with its columns matched to `columns` by name."""
+    """Return a bank from any form of features, with its columns matched to `columns` by name.
+
+    `reading` takes the options of `load`.
+    """
     wanted = None if columns is None else list(columns)
     if not isinstance(features, FeatureBank):
-        arrays = read_bank(features, labels, groups, Choices(known_columns=wanted))
+        arrays = read_bank(features, labels, groups, Choices(**reading, known_columns=wanted))
         return FeatureBank.from_arrays(arrays).with_columns(wanted)
     if labels is None:
         bank = features
