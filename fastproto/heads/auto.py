@@ -90,9 +90,17 @@ def _normalised(support: Support) -> tuple[State, Tensor]:
 
 def _standardised(support: Support) -> tuple[State, Tensor]:
     rows = support.features - support.centre
-    axes = (1,) if rows.shape[1] >= _FEWEST_TO_SCALE else (1, 2)
-    spread, size = (x.square().mean(axes, keepdim=True).sqrt() for x in (rows, support.centre))
-    scale = (1 / spread).where(spread > 1e-12 * size, 0)  # a constant column says nothing
+    spread = rows.square().mean(1, keepdim=True).sqrt()
+    varies = spread > 1e-12 * support.centre.abs()  # a constant column says nothing
+    logs = spread.log().where(varies, 0)
+    if (count := rows.shape[1]) < _FEWEST_TO_SCALE:
+        # So few rows misjudge each spread. The logarithms are shrunk to their mean, unless they
+        # differ by far more than chance, as they do for columns in different units.
+        columns = varies.sum(2, keepdim=True).clamp(min=1)
+        mean = logs.sum(2, keepdim=True) / columns
+        variance = (logs - mean).where(varies, 0).square().sum(2, keepdim=True) / columns
+        logs = mean + (logs - mean) * (1 - (0.5 + 6 / max(1, count - 1)) / variance).clamp(min=0)
+    scale = (-logs).exp().where(varies, 0)
     return {"centre": support.centre, "scale": scale}, rows * scale
 
 
