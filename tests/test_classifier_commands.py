@@ -121,6 +121,13 @@ def test_one_label_in_three_spellings_is_one_class():
     assert_array_equal(fp.FewShotClassifier.load("model.npz").class_counts_, 3 * np.bincount(CODES))
 
 
+def test_an_update_reads_the_columns_that_the_model_was_fitted_on():
+    FRAME.assign(label=CODES, year=2000 + np.arange(len(CODES)) % 7).to_csv("rows.csv", index=False)
+    run("fit rows.csv --out model.npz --feature-columns -year")
+    run("fit rows.csv --out model.npz --update")
+    assert_array_equal(fp.FewShotClassifier.load("model.npz").class_counts_, 2 * np.bincount(CODES))
+
+
 def test_simultaneous_updates_are_all_kept_and_so_is_the_mode():
     for code in range(6):
         fp.FeatureBank(ROWS[code == CODES], CODES[code == CODES]).save(f"{code}.npz")

@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from oracles import accuracy_and_loss, each_episode, literal_directions, make_bank, nearest_mean
 from scipy.spatial.distance import cdist
 from scipy.special import logsumexp
+from sklearn.datasets import load_wine
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.linear_model import LogisticRegression, RidgeClassifier
 from sklearn.neighbors import KNeighborsClassifier
@@ -300,3 +301,9 @@ def test_an_episode_does_not_depend_on_the_others(method):
 def test_bad_methods(options, message):
     with pytest.raises(ValueError, match=message):
         fp.evaluate(make_bank(), **options)
+
+
+def test_auto_evens_out_columns_in_different_units_from_few_rows():
+    """Unscaled, wine's largest column decides, and five rows a class score 71%."""
+    result = fp.evaluate(*load_wine(return_X_y=True), head="auto", shots=[3, 5], episodes=50)
+    assert (result.accuracy > 0.87).all()

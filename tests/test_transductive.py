@@ -39,14 +39,14 @@ def cpu_backend(request, monkeypatch):
 @pytest.fixture(autouse=True)
 def kernel_never_declines(request, monkeypatch):
     """A NaN from the kernel sends its episode to torch, which would hide the fault."""
-    score = transductive._score
+    score = transductive.score_method
 
     def checked(*arguments, **options):
         correct, loss = score(*arguments, **options)
         assert "may_decline" in request.fixturenames or loss.isfinite().all()
         return correct, loss
 
-    monkeypatch.setattr(transductive, "_score", checked)
+    monkeypatch.setattr(transductive, "score_method", checked)
 
 
 @pytest.fixture

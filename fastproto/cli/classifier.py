@@ -169,11 +169,11 @@ def _labelled(
     file: Path, labels: Path | None, model: "Model | None", text_column: str | None,
     device: str | None, reading: FileOptions,
 ) -> "FeatureBank":  # fmt: skip
-    from fastproto.data.inputs import load
+    from fastproto.data.inputs import as_bank
 
     if labels is None and (found := _embedded(file, model, True, text_column, device, reading)):
         return found[0]
-    return load(file, labels, **reading)
+    return as_bank(file, labels, None, model.columns if model else None, **reading)
 
 
 def _unlabelled(

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from fastproto.kernels import backend_for
 
+NARROW = 32  # features up to this wide always reach a head in their own columns
+
 
 def gram_coordinates(gram: Tensor) -> Tensor:
     """Return lower-triangular rows [E, n, n] with the products `gram`, which is overwritten."""

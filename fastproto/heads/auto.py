@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fastproto.episodes.rows import State, Support
+from fastproto.episodes.span import NARROW
 from fastproto.heads.base import Head
 from fastproto.heads.landmarks import fit_on_landmarks, is_solved_exactly
 from fastproto.heads.ridge import lower_products, solve_penalised
@@ -16,8 +17,8 @@ from fastproto.utils.memory import chunk_length
 _BETWEEN = 0.05  # of a row's weight, for each class's mean in the scatter; one shot has no other
 _LEAST_SHRINKAGE, _SHRINKAGE_FACTOR = 0.3, 24.0
 _PROTOTYPE_WEIGHT = 0.2  # of the cosine to a class's mean, beside the kernel's fit
-WIDEST_TABLE = 32  # features this narrow are taken for measurements, whose length matters
-_FEWEST_TO_SCALE = 16  # rows; so many narrow ones never come in coordinates of their span
+WIDEST_TABLE = NARROW  # features this narrow are taken for measurements, whose length matters
+_FEWEST_TO_SCALE = 16  # rows, from which each column's spread is taken as it is measured
 
 
 class Auto(Head):

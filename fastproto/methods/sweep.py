@@ -9,6 +9,7 @@ from torch import Tensor
 from fastproto.data.inputs import Banks
 from fastproto.episodes.batch import EpisodeBatch, Scores
 from fastproto.episodes.rows import Draws, State, Support
+from fastproto.episodes.span import NARROW
 from fastproto.heads import Head, LinearHead
 from fastproto.kernels import LinearHeads, Workload, backend_for
 from fastproto.kernels.splitmix import random_word
@@ -69,7 +70,7 @@ class Sweep:
         spanned = supports + self._work.ways * (self._names is not None)
         spanned += queries if head.transductive else 1
         # Coordinates cost a product with every support, which a linear head's queries are spared.
-        pays = 2 * spanned <= dim and queries <= 4 * dim and supports > 0
+        pays = max(2 * spanned, NARROW + 1) <= dim and queries <= 4 * dim and supports > 0
         return spanned if pays and head.rotation_invariant and head.dtype == torch.float64 else dim
 
     def __call__(self, batch: EpisodeBatch) -> Scores:

@@ -97,7 +97,7 @@ def train(backend, ways, dim, cosine_scale):
 def launch_largest(backend):
     sample(backend, indices(5))
     backend.hash_rows(torch.zeros(9, 640))
-    backend.renumber(indices(2, 2000), indices(2, 2000))
+    backend.renumber(*[torch.arange(2000).repeat(2, 1)] * 2)  # valid, as no kernel runs to say so
     score(backend, 5, tuple(range(1, 11)), 15, 640, torch.float32)
     score(backend, 50, (1, 5, 20), 10, 768, torch.float32)
     regress(backend, Step("kernel", {"gamma": 2.0, "alpha": 0.3}), 20, (1, 3))
