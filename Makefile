@@ -2,6 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
+# Python compiles what it imports, once. Without those files each test process would do it again.
+unexport PYTHONDONTWRITEBYTECODE
 # A process for each core, with one thread each. Tests of threading ask for more themselves.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(shell find csrc -type f)

@@ -194,6 +194,7 @@ EXPECTED = {
 }
 
 
+@pytest.mark.not_simulated
 def test_real_banks(hardware, shared_data):
     files = [shared_data / f"{name}.npz" for name in ("cifarfs_resnet18", "clinc150_minilm")]
     tables = [fp.compare(x, methods=EXPECTED, shots=[1, 5, 10], device=hardware) for x in files]

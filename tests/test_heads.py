@@ -90,6 +90,7 @@ def test_heads_start_as_nn_linear_does():
 
 
 @pytest.mark.parametrize("head", ["baseline", "baseline++"])
+@pytest.mark.not_simulated
 def test_sgd_heads_match_an_independent_loop(hardware, head):
     bank = make_bank()
     result = fp.evaluate(bank.to(hardware), head=head, ways=4, shots=1, episodes=60)

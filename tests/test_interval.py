@@ -27,6 +27,7 @@ def with_gain(bank, **options):
 
 
 @pytest.mark.parametrize("rows", [20, 200])
+@pytest.mark.not_simulated
 def test_coverage(hardware, rows):
     truths = with_gain(fresh_bank(100_000, 10**6).to(hardware), episodes=200_000)
     trials = [

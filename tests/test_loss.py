@@ -127,6 +127,7 @@ def test_shapes_and_accuracy(device, shape):
 
 @pytest.mark.parametrize("distance", DISTANCES)
 @pytest.mark.parametrize("shape", [(None, 200, 450, 300, 777), (40, 5, 25, 75, 640)])
+@pytest.mark.not_simulated
 def test_large_shapes(hardware, shape, distance):
     support, labels, query, asked = (x.to(hardware) for x in loss_episodes(*shape))
     assert_same(
@@ -205,6 +206,7 @@ def plain_loss(support, query, asked):
 
 @pytest.mark.parametrize(("offset", "allowed"), [(0, 2), (100, 0.01)])
 @pytest.mark.parametrize(("ways", "shots", "dim"), [(20, 5, 1600), (60, 1, 64), (5, 5, 640)])
+@pytest.mark.not_simulated
 def test_errors_beside_those_of_plain_float32(hardware, ways, shots, dim, offset, allowed):
     generator = torch.Generator().manual_seed(0)
     support, query = (

@@ -159,6 +159,7 @@ def test_a_table_is_used_only_where_pairs_of_rows_recur(monkeypatch):
         ("cifarfs_protonet10", [46.3, 69.6, 75.0]),
     ],
 )
+@pytest.mark.not_simulated
 def test_real_banks(hardware, shared_data, name, expected):
     bank = fp.load(shared_data / f"{name}.npz").to(hardware)
     result = fp.evaluate(bank, shots=[1, 5, 10])
