@@ -108,8 +108,8 @@ def main() -> None:
             "sentences-loaded": functools.partial(text, 200 * more, 8),
             "paragraphs-loaded": functools.partial(text, 24 * more, 40),
             "sentences-named": functools.partial(text, 32 * more, 8, named=True),
-            "images-loaded": functools.partial(images, 4 * more, Path(folder)),
-            "images-named": functools.partial(images, 2 * more, Path(folder), named=True),
+            "images-loaded": functools.partial(images, 24 * more, Path(folder)),
+            "images-named": functools.partial(images, 24 * more, Path(folder), named=True),
         }
         for name, make in chosen(cases, args.only).items():
             rows += hold(name, make(args), choose_device(args.device), budget=2)

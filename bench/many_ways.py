@@ -76,7 +76,7 @@ def logistic(rows: Tensor, labels: Tensor, args: Any) -> Contest:
         return found[min(found)] | {"~scikit-learn's default": default}
 
     return Contest(
-        f"{ways} ways, {len(rows):,} x {rows.shape[1]}", {"torch": fit}, rivals, rest=0.05
+        f"{ways} ways, {len(rows):,} x {rows.shape[1]}", {"torch": fit}, rivals, rest=0.3
     )
 
 
@@ -151,7 +151,7 @@ def main() -> None:
         f"sweep-{name}": functools.partial(sweep, name, bank, args)
         for name in ("ridge", "logistic", "l2+logistic")
     }
-    for ways, shots in (77, 10), (150, 10), (1000, 3):
+    for ways, shots in (77, 10), (150, 10), (1000, 2):
         for unit in False, True:
             cases[f"logistic-{ways}{'-l2' * unit}"] = lambda shape=(ways, shots, unit): logistic(
                 *supports(bank, *shape), args

@@ -24,7 +24,7 @@ from fastproto.utils.checks import first_few, whole_number
 from fastproto.utils.distributed import choose_device
 
 CAPTION = "a photo of a {}."  # how a class's name is put to a model of images and text
-_CPU_IMAGES, _GPU_IMAGES = 4, 64  # at once
+_CPU_IMAGES, _GPU_IMAGES = 12, 64  # at once
 
 
 def embed(
