@@ -1,4 +1,5 @@
 import os
+import signal
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -115,3 +116,11 @@ def simulated_gpu(request):
     from gpu.simulator import gpu
 
     return gpu
+
+
+@pytest.fixture
+def ctrl_c():
+    """Python's own handler, which a process that was started in the background lacks."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)

@@ -169,14 +169,6 @@ def test_a_million_episodes_take_little_more_than_their_results():
     assert max(sizes) - before < 64e6  # their indices alone are 320 MB
 
 
-@pytest.fixture
-def ctrl_c():
-    """Python's own handler, which a process that was started in the background lacks."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
 def test_ctrl_c_stops_a_long_call(ctrl_c):
     bank, began = make_bank(300, 20, 512), time.monotonic()  # hours of work, were it not stopped
 

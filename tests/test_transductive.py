@@ -240,6 +240,7 @@ def test_a_large_episode_goes_to_torch_which_finds_neighbours_in_chunks(monkeypa
 
 
 @pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.usefixtures("ctrl_c")
 def test_ctrl_c_ends_a_long_episode(threads, count):
     threads(count)
     head, bank = head_of("tim", steps=10**12), make_bank()
